@@ -1,0 +1,99 @@
+"""The span of a model, split by whether λ shrinks it, and everything outside that span."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..linalg import divide, negligible, squares
+from ..precision import eps, jit
+from ..smoother import RANGE_MARGIN, Response, Weights
+from ..tree import Tree
+from .orthonormal import centre_of
+
+_DELICATE = 0.02  # below this, 1 − h is not found by subtraction
+
+
+class Projection(Tree):
+    """y = level + free·z_free + penalised·z + outside."""
+
+    level: Array
+    z_free: Array
+    z: Array
+    outside: Array
+    outside_rss: Array
+
+
+class Basis(Tree):
+    """Columns that are orthonormal under the weights, or else zero."""
+
+    free: Array  # (n, q): never shrunk; an intercept comes first
+    penalised: Array  # (n, r)
+    alive: Array  # (r,): which penalised columns are not zero
+    free_df: Array
+    outside: Array  # (n,): 1 − h at λ = 0
+    outside_df: Array  # their sum over the counted rows
+    pinned: Array  # (n,): rows with h = 1 at every λ
+
+    def project(self, y: Array, weights: Weights, intercept: bool) -> Response:
+        w = weights.values
+        centre = centre_of(y, w, intercept)
+        outside, z_free, z = centre(y), 0.0, 0.0
+        # The second pass removes the rounding of the first, which is relative to y, not to the residuals.
+        for _ in range(2):
+            step_free, step = ((w[:, None] * outside).T @ part for part in (self.free, self.penalised))
+            outside = outside - self.free @ step_free.T - self.penalised @ step.T
+            z_free, z = z_free + step_free.T, z + step.T
+        outside = jnp.where(self.outside[:, None] > 0, outside, 0)
+        summary = Projection(
+            level=centre.origin + centre.offset,
+            z_free=jnp.asarray(z_free),
+            z=jnp.asarray(z),
+            outside=outside,
+            outside_rss=jnp.sum(w[:, None] * outside**2, axis=0),
+        )
+        return Response(y=y, summary=summary)
+
+    def low_margin(self, projection: Projection) -> Array:
+        """How far below the spectrum log λ still matters."""
+        # A row of high leverage feels λ/s² as small as its own 1 − h.
+        nearest = jnp.min(jnp.where(self.outside > 0, self.outside, 1))
+        # With little noise, the optimum is near λ/s² = σ²/z². An exact fit has no optimum to make room for.
+        signal, rss = squares(projection.z, 0), projection.outside_rss
+        noisy = (rss > negligible(rss) * signal) & (signal > 0) & (self.outside_df > 2)
+        quietest = jnp.min(divide(rss, self.outside_df * signal, noisy, 1.0))
+        margin = jnp.maximum(RANGE_MARGIN - jnp.log(nearest), 4 - jnp.log(quietest))
+        return jnp.minimum(margin, RANGE_MARGIN - jnp.log(eps(rss)))
+
+
+def spanned_by(
+    free: Array, penalised: Array, alive: Array, free_df: Array, weights: Weights, intercept: bool
+) -> tuple[Basis, Array]:
+    """The basis, and whether some leverage is so near 1 that it needs `exact_outside`."""
+    w = weights.values
+    if intercept:
+        free = jnp.concatenate([jnp.broadcast_to(lax.rsqrt(weights.total), (len(w), 1)), free], axis=1)
+    free_df = (free_df + intercept).astype(w.dtype)
+    outside_df = weights.count - free_df - jnp.sum(alive).astype(w.dtype)
+    shrinkable = w * squares(penalised, 1)
+    outside = jnp.where((outside_df > 0) | (w == 0), 1 - w * squares(free, 1) - shrinkable, 0)
+    pinned = (outside < _DELICATE) & (shrinkable < negligible(w))
+    basis = Basis(
+        free=free, penalised=penalised, alive=alive, free_df=free_df, outside=outside, outside_df=outside_df,
+        pinned=pinned,
+    )  # fmt: skip
+    return basis, (outside_df > 0) & jnp.any(outside < _DELICATE)
+
+
+@jit()
+def exact_outside(basis: Basis, w: Array) -> tuple[Array, Array]:
+    """`outside` and `pinned`, with each small 1 − hᵢ found as ‖(I − QQᵀ)eᵢ‖², a sum of squares."""
+    chunk = min(len(w), basis.free.shape[1] + basis.penalised.shape[1], 64)
+    order, root_w = jnp.argsort(basis.outside), jnp.sqrt(w)
+
+    def step(i: Array, outside: Array) -> Array:
+        rows = lax.dynamic_slice_in_dim(order, i * chunk, chunk)
+        inside = sum(part @ (root_w[rows, None] * part[rows]).T for part in (basis.free, basis.penalised))
+        value = squares((root_w[:, None] * inside).at[rows, jnp.arange(chunk)].add(-1), 0)
+        return outside.at[rows].set(jnp.where(value < negligible(w), 0, value))
+
+    outside = lax.fori_loop(0, -(-jnp.sum(basis.outside < _DELICATE) // chunk), step, basis.outside)
+    return outside, basis.pinned & (outside == 0)

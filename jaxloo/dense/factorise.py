@@ -1,0 +1,105 @@
+"""From a design matrix and its penalties to a basis and an engine.
+
+Each stage is compiled alone. On concrete data a careful route is then compiled only if it is needed.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..linalg import graded_svd, norms, repair_if, svd_by_eigh, tolerance
+from ..precision import eps, jit
+from ..rows import gram, map_rows
+from ..smoother import Weights
+from ..tree import Tree
+from .basis import Basis, exact_outside, spanned_by
+from .dual import decompose
+from .engine import Engine
+from .orthonormal import Centre, Orthonormal, centre_of, orthonormalise
+from .penalties import Penalties
+from .reduced import reduced
+from .spectral import spectral, spectral_from_svd
+from .standard_form import Coefficients, StandardForm, standard_form
+
+
+class Factorisation(Tree):
+    basis: Basis
+    engine: Engine
+    coefficients: Coefficients
+    centre: Centre
+    condition: Array  # 1 if the fast route was accurate
+
+
+def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
+    if X.shape[1] >= X.shape[0] and penalties.owners.count == 1 and penalties.penalised is None:
+        found, delicate = _wide_ridge(X, weights, intercept)
+        return repair_if(delicate, lambda: _as_wide(_general(X, weights, penalties, intercept)), found)
+    return _general(X, weights, penalties, intercept)
+
+
+def _general(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
+    rows, qr = orthonormalise(X, weights.values, intercept)
+    form, svd, graded = _small_problem(qr, penalties)
+    if svd is not None:
+        svd = repair_if(graded, lambda: graded_svd(form.R), svd)
+    found, delicate = _assemble(X, rows, weights, penalties, qr, form, svd, intercept)
+    basis = found.basis
+    outside, pinned = repair_if(delicate, lambda: exact_outside(basis, weights.values), (basis.outside, basis.pinned))
+    return found.replace(basis=basis.replace(outside=outside, pinned=pinned))
+
+
+@jit()
+def _small_problem(qr: Orthonormal, penalties: Penalties) -> tuple[StandardForm, Any, Any]:
+    form = standard_form(qr, penalties)
+    if penalties.owners.count > 1 and form.R.size:
+        return form, None, None
+    svd, accurate = svd_by_eigh(form.R, form.alive)
+    return form, svd, ~accurate & jnp.all(jnp.isfinite(form.R))
+
+
+@jit("intercept")
+def _assemble(
+    X: Array, rows: Array, weights: Weights, penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Any,
+    intercept: bool,
+) -> tuple[Factorisation, Array]:  # fmt: skip
+    engine: Engine
+    if svd is None:
+        engine, to_penalised, alive = _many_penalties(qr, form, penalties), form.to_penalised, form.alive
+    else:
+        one, rotation = spectral_from_svd(form.R, form.alive, svd)
+        ends = {name: jnp.repeat(getattr(one, name), penalties.owners.count) for name in ("low", "high")}
+        engine, to_penalised, alive = one.replace(**ends), form.to_penalised @ rotation, one.alive
+    free, penalised = map_rows(lambda block: (qr.centre(block) @ form.to_free, qr.centre(block) @ to_penalised), rows)
+    basis, delicate = spanned_by(free, penalised, alive, form.free_df, weights, intercept)
+    centre = centre_of(X, weights.values, intercept)
+    found = Factorisation(basis=basis, engine=engine, coefficients=form.coefficients, centre=centre, condition=qr.condition)
+    return found, delicate
+
+
+def _many_penalties(qr: Orthonormal, form: StandardForm, penalties: Penalties) -> Engine:
+    separate = penalties.overlap is None
+    reach = norms(form.R if separate or penalties.inverse_roots is None else qr.R @ penalties.inverse_roots.T, 0)
+    resistance = norms(qr.right_inverse if penalties.roots is None else penalties.roots @ qr.right_inverse, 1)
+    dual = separate and form.R.shape[1] > form.R.shape[0]
+    return reduced(form.R, form.alive, penalties.owners, penalties.overlap, reach, resistance, qr.condition, dual)
+
+
+@jit("intercept")
+def _wide_ridge(X: Array, weights: Weights, intercept: bool) -> tuple[Factorisation, Array]:
+    """The fast route through XXᵀ, and whether the data needs the careful one."""
+    centre = centre_of(X, weights.values, intercept)
+    centred = centre(X)
+    s2, penalised, alive = decompose(gram(jnp.ones(X.shape[1], X.dtype), centred.T), weights, intercept)
+    accurate = jnp.all(~alive | (eps(X) * s2[-1] < tolerance(X) * s2))
+    basis, _ = spanned_by(penalised[:, :0], penalised, alive, jnp.zeros((), int), weights, intercept)
+    mix = weights.values[:, None] * penalised / jnp.where(alive, s2, 1)
+    engine = spectral(jnp.log(s2), alive, centred, mix)
+    found = Factorisation(basis=basis, engine=engine, coefficients=Coefficients(), centre=centre, condition=jnp.ones((), X.dtype))
+    return found, ~accurate & jnp.all(jnp.isfinite(centred))
+
+
+def _as_wide(found: Factorisation) -> Factorisation:
+    """Give the careful route's result the structure of the fast route's."""
+    alive = found.basis.alive
+    return found.replace(engine=found.engine.replace(mix=lax.convert_element_type(jnp.diag(alive), found.condition.dtype)))

@@ -1,0 +1,114 @@
+"""The smoother that a basis and an engine make together."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..linalg import squares
+from ..smoother import RANGE_MARGIN, Hat, Predictor, Response, Smoother
+from ..tree import Tree, static
+from .basis import Basis, Projection
+from .engine import Engine, Shrinkage
+
+
+class Model(Tree):
+    """The data behind a basis, and how coordinates in the basis become predictions."""
+
+    def predictor(self) -> Predictor:
+        raise NotImplementedError
+
+    def parameters(self, hat: "ProjectedHat") -> Any:
+        raise NotImplementedError
+
+    def predict_own_rows(self, parameters: Any) -> Array:
+        raise NotImplementedError
+
+
+class ProjectedHat(Hat):
+    """I − H is the identity outside the basis, zero on its free part, and N on its penalised part."""
+
+    basis: Basis
+    model: Model
+    shrinkage: Shrinkage
+
+    @property
+    def projection(self) -> Projection:
+        return self.response.summary
+
+    def residuals(self) -> Array:
+        return self.projection.outside + self.basis.penalised @ self.shrinkage.removed(self.projection.z)
+
+    def leverages(self) -> Array:
+        inside = squares(self.basis.free, 1) + self.shrinkage.kept_diagonal(self.basis.penalised)
+        return jnp.minimum(self.weights.values * inside, 1)
+
+    def complements(self) -> Array:
+        value = self.basis.outside + self.weights.values * self.shrinkage.removed_diagonal(self.basis.penalised)
+        return jnp.where(self.basis.pinned | (value <= self.shrinkage.resolution()), 0, value)
+
+    def df(self) -> Array:
+        return self.basis.free_df + self.shrinkage.kept_trace()
+
+    def residual_df(self) -> Array:
+        value = self.basis.outside_df + self.shrinkage.removed_trace()
+        return jnp.where(value <= self.shrinkage.resolution(), 0, value)
+
+    def rss(self) -> Array:
+        return self.projection.outside_rss + squares(self.shrinkage.removed(self.projection.z), 0)
+
+    def penalised_rss(self) -> Array:
+        z = self.projection.z
+        return self.projection.outside_rss + jnp.sum(z * self.shrinkage.removed(z), axis=0)
+
+    def fitted_products(self) -> tuple[Array, Array]:
+        z, kept, z_free = self.projection.z, self.shrinkage.kept(self.projection.z), self.projection.z_free
+        level = self.projection.level * jnp.sqrt(self.weights.total)
+        z_free = z_free.at[:1].add(level)
+        return z_free.T @ z_free + z.T @ kept, z_free.T @ z_free + kept.T @ kept
+
+    def parameters(self) -> Any:
+        return self.model.parameters(self)
+
+    def fitted(self) -> Array:
+        if not self.weights.given:
+            return super().fitted()
+        # A row of weight zero may lie outside the span of the others.
+        return jnp.where(self.weights.counted[:, None], super().fitted(), self.model.predict_own_rows(self.parameters()))
+
+
+class Projected(Smoother):
+    basis: Basis
+    engine: Engine
+    model: Model
+    intercept: bool = static()
+
+    def at(self, log_lam: Array) -> ProjectedHat:
+        return ProjectedHat(
+            weights=self.weights, response=self.response, basis=self.basis, model=self.model,
+            shrinkage=self.engine.at(log_lam),
+        )  # fmt: skip
+
+    def log_lam_range(self) -> tuple[Array, Array]:
+        return self.engine.low - self.basis.low_margin(self.response.summary), self.engine.high + RANGE_MARGIN
+
+    def predictor(self) -> Predictor:
+        return self.model.predictor()
+
+    def respond(self, y: Array) -> Response:
+        return self.basis.project(y, self.weights, self.intercept)
+
+    def survey(self, log_lam: Array) -> Smoother:
+        return self.replace(engine=self.engine.survey(log_lam))
+
+    def quadratic(self, log_lam: Array) -> Smoother:
+        return self.replace(engine=self.engine.quadratic(log_lam))
+
+    @property
+    def step_cost(self) -> float:
+        n, r = self.basis.penalised.shape
+        return 4.0 * (self.engine.footprint(0) + n) * r
+
+    @property
+    def footprint(self) -> int:
+        return self.engine.footprint(len(self.response.y))

@@ -1,0 +1,163 @@
+"""Penalised least squares on a design matrix."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .. import inputs
+from ..float32 import check_not_flattened, not_flattened
+from ..precision import USE_FLOAT64, cast, immediately, jit, prepare
+from ..smoother import Predictor, Response, Smoother, Weights, observe, weigh
+from ..tree import is_concrete, static
+from .factorise import Factorisation, factorise
+from .orthonormal import Centre
+from .penalties import Blocks, Penalties, analyse, owners_of, read_penalties
+from .projected import Model, Projected, ProjectedHat
+from .reduced import FLOAT32_CONDITION_LIMIT
+from .standard_form import Coefficients
+
+
+class LinearPredictor(Predictor):
+    centre: Centre
+    names: inputs.Names = static()
+
+    def read(self, new: Any) -> Any:
+        return inputs.read_new_rows(new, self.centre.origin.shape[-1], self.names)
+
+    def predict(self, parameters: Any, new: Array) -> Array:
+        return self.centre(new.astype(self.centre.origin.dtype)) @ parameters["coef"] + parameters["level"]
+
+    def coef(self, parameters: Any) -> Array:
+        return parameters["coef"]
+
+    def intercept(self, parameters: Any) -> Array:
+        return parameters["intercept"]
+
+
+class Regression(Model):
+    X: Array
+    blocks: tuple[Blocks, ...]
+    centre: Centre
+    coefficients: Coefficients
+    names: inputs.Names = static()
+
+    def predictor(self) -> LinearPredictor:
+        return LinearPredictor(centre=self.centre, names=self.names)
+
+    def parameters(self, hat: ProjectedHat) -> dict[str, Array]:
+        p = hat.projection
+        coef = self.coefficients(p.z_free, hat.shrinkage.gamma(p.z))
+        return {"coef": coef, "level": p.level, "intercept": p.level - (self.centre.origin + self.centre.offset) @ coef}
+
+    def predict_own_rows(self, parameters: Any) -> Array:
+        return self.predictor().predict(parameters, self.X)
+
+
+def ols(X: Any, y: Any, *, weights: Any = None, intercept: bool = True) -> Smoother:
+    """Least squares. It has no penalty, so functions of it take no `log_lam`.
+
+    A rank-deficient X gives the projection onto its span, and the coefficients of least norm.
+
+    Args:
+        X: (n, p), any array-like or a data frame.
+        y: (n,) or (n, targets).
+        weights: (n,), not negative. A zero deletes its row, where y may then be NaN.
+        intercept: whether to add an unpenalised constant.
+    """
+    return ridge(X, y, weights=weights, intercept=intercept).replace(penalty_shape=None)
+
+
+def ridge(X: Any, y: Any, *, groups: Any = None, weights: Any = None, intercept: bool = True) -> Smoother:
+    """Ridge regression, tall or wide: minimises Σwᵢ(yᵢ − fᵢ)² + λ‖β‖².
+
+    Args:
+        X, y, weights, intercept: as for `ols`.
+        groups: a label for each column. Each label gets its own λ, in sorted order of the labels.
+    """
+    matrix, y, weights = _read_data(X, y, weights)
+    if groups is None:
+        labels, shape = np.zeros(matrix.shape[1], np.int32), ()
+    else:
+        levels, labels = inputs.read_labels("groups", groups, matrix.shape[1])
+        shape = levels.shape
+    penalties = Penalties(owners=owners_of(labels, (shape or (1,))[0]))
+    return regression(matrix, y, weights, intercept, penalties, (), shape, inputs.column_names(X))
+
+
+def penalized(X: Any, y: Any, penalties: Any, *, weights: Any = None, intercept: bool = True) -> Smoother:
+    """Regression with quadratic penalties: minimises Σwᵢ(yᵢ − fᵢ)² + Σλₖ·βᵀSₖβ.
+
+    Args:
+        X, y, weights, intercept: as for `ols`.
+        penalties: one symmetric, positive semi-definite (p, p) matrix, or k of them, which may overlap,
+            or a list of `Penalty`.
+    """
+    matrix, y, weights = _read_data(X, y, weights)
+    names = inputs.column_names(X)
+    blocks, shape = read_penalties(penalties, matrix.shape[1], names)
+    return regression(matrix, y, weights, intercept, analyse(blocks, matrix.shape[1]), blocks, shape, names)
+
+
+def _read_data(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
+    matrix = inputs.read_matrix("X", X)
+    n, p = matrix.shape
+    if p == 0:
+        raise ValueError(f"X has shape {matrix.shape}; it needs at least one column.")
+    if is_concrete(matrix):
+        needed = 2 * n * p + 4 * min(n, p) ** 2
+        inputs.check_memory(f"Factorising X of shape {(n, p)}", needed, inputs.float_type(matrix), "Use matrix_free.")
+    y, weights = inputs.read_response(y, weights, n, beside=X)
+    inputs.check_finite("X", matrix, inputs.column_names(X))
+    return matrix, y, weights
+
+
+def regression(
+    X: Any, y: Any, weights: Any, intercept: bool, penalties: Penalties, blocks: tuple[Blocks, ...],
+    penalty_shape: tuple[int, ...], names: inputs.Names,
+) -> Projected:  # fmt: skip
+    """The smoother, from checked inputs."""
+    intercept, dtype = inputs.check_flag("intercept", intercept), inputs.float_type(X, y, weights=weights)
+    X, y, weights = (inputs.own(array, dtype) for array in (X, y, weights))
+    row_weights = prepare(weigh, weights, rows=len(X), dtype=dtype)
+    check_not_flattened({"X": X, "y": y}, row_weights, names)
+    found = prepare(_factorise, X, row_weights, penalties, intercept=intercept)
+    response, valid = prepare(_respond, X, y, row_weights, found, penalties.valid, intercept=intercept)
+    model = Regression(X=X, blocks=blocks, centre=found.centre, coefficients=found.coefficients, names=names)
+    smoother = Projected(
+        weights=row_weights, response=response, valid=valid, one_target=y.ndim == 1, penalty_shape=penalty_shape,
+        basis=found.basis, engine=found.engine, model=model, intercept=intercept,
+    )  # fmt: skip
+    with immediately():
+        return cast(smoother, dtype) if found.condition.dtype != dtype and is_concrete(found) else smoother
+
+
+def _factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
+    if not is_concrete((X, weights, penalties)):
+        X, weights = lax.stop_gradient((X, weights))
+        return factorise(X, weights, cast(penalties, X.dtype), intercept)
+    found = factorise(X, weights, cast(penalties, X.dtype), intercept)
+    if X.dtype == np.float64 or found.condition == 1:
+        return found
+    found = factorise(*cast((X, weights, penalties), np.float64), intercept)
+    if penalties.owners.count > 1 and found.condition > FLOAT32_CONDITION_LIMIT:
+        raise ValueError(
+            f"X is too collinear for several penalties in float32: its condition number, with columns scaled, is "
+            f"{float(found.condition):.0e}, and the limit is {FLOAT32_CONDITION_LIMIT:.0e}. {USE_FLOAT64}"
+        )
+    return found
+
+
+@jit("intercept")
+def _respond(
+    X: Array, y: Array, weights: Weights, found: Factorisation, valid: Array, intercept: bool
+) -> tuple[Response, Array]:
+    response, observed = observe(y, weights)
+    constant = cast(lax.stop_gradient((response.y, weights)), found.condition.dtype)
+    summary = found.basis.project(*constant, intercept).summary
+    valid = valid & observed & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.isfinite(jnp.sum(X - X))
+    if found.condition.dtype == jnp.float32:
+        valid &= (found.condition <= FLOAT32_CONDITION_LIMIT) & not_flattened((X, response.y), weights)
+    return response.replace(summary=summary), jax.numpy.asarray(valid)

@@ -1,0 +1,89 @@
+"""One penalty: a single decomposition serves every λ."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..linalg import divide
+from .engine import Engine, Shrinkage, weighted_squares
+
+
+class Spectral(Engine):
+    """In the basis of left singular vectors, H = diag(s²/(s² + λ))."""
+
+    log_s2: Array  # (r,)
+    alive: Array
+    right: Array  # γ = rightᵀ·mix·Hz
+    mix: Array | None = None  # lets wide data use X itself as `right`
+
+    def at(self, log_lam: Array) -> "Filter":
+        log_lam = log_lam[0] if len(log_lam) else -jnp.inf
+        visible = self.log_s2 > -jnp.inf
+        ratio = jnp.where(visible, log_lam - jnp.where(visible, self.log_s2, 0), jnp.inf)
+        return Filter(engine=self, log_ratio=ratio)
+
+
+class Filter(Shrinkage):
+    engine: Spectral
+    log_ratio: Array  # log(λ/s²)
+
+    @property
+    def removing(self) -> Array:
+        return jnp.where(self.engine.alive, _logistic(self.log_ratio), 0)
+
+    @property
+    def keeping(self) -> Array:
+        return _logistic(-self.log_ratio)
+
+    def removed(self, z: Array) -> Array:
+        return self.removing[:, None] * z
+
+    def removed_trace(self) -> Array:
+        return jnp.sum(self.removing)
+
+    def removed_diagonal(self, rows: Array) -> Array:
+        return weighted_squares(rows, self.removing)
+
+    def kept(self, z: Array) -> Array:
+        return self.keeping[:, None] * z
+
+    def kept_trace(self) -> Array:
+        return jnp.sum(self.keeping)
+
+    def kept_diagonal(self, rows: Array) -> Array:
+        return weighted_squares(rows, self.keeping)
+
+    def gamma(self, z: Array) -> Array:
+        kept = self.kept(z) if self.engine.mix is None else self.engine.mix @ self.kept(z)
+        return (kept.T @ self.engine.right).T
+
+
+@jax.custom_jvp
+def _logistic(x: Array) -> Array:
+    return 1 / (1 + jnp.exp(-x))
+
+
+@_logistic.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # JAX's own rule has 1 − σ(x), which loses the slope on the plateau at large λ.
+    (x,), (dx,) = primals, tangents
+    value = _logistic(x)
+    return value, value * _logistic(-x) * dx
+
+
+def spectral(log_s2: Array, alive: Array, right: Array, mix: Array | None = None) -> Spectral:
+    log_s2 = jnp.where(alive, log_s2, -jnp.inf)
+    visible = log_s2 > -jnp.inf
+    low = jnp.min(jnp.where(visible, log_s2, jnp.inf), initial=jnp.inf)
+    ends = jnp.where(jnp.any(visible), jnp.stack([low, jax.nn.logsumexp(log_s2)]), 0)
+    return Spectral(low=ends[:1], high=ends[1:], log_s2=log_s2, alive=alive, right=right, mix=mix)
+
+
+def spectral_from_svd(R: Array, alive: Array, svd: tuple[Array, Array, Array]) -> tuple[Spectral, Array]:
+    """The engine, and the rotation into its basis."""
+    u, s, vt = svd
+    alive = alive[: len(s)] & (s > 0)
+    u, right = u * alive, divide(vt, s[:, None], alive[:, None])
+    # One Newton step on R·rightᵀ = U gives small columns' coefficients their own relative accuracy.
+    right = right + (u - R @ right.T).T @ u @ right
+    return spectral(2 * jnp.log(s), alive, right), u

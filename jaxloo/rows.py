@@ -1,0 +1,73 @@
+"""Passes over the rows of tall arrays, in blocks that stay in cache and bound the memory used."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+_BLOCK_NUMBERS = 2**19
+_PANEL_WIDTH = 128
+
+
+def _block_rows(arrays: tuple[Array, ...]) -> tuple[int, int]:
+    """How many blocks, of how many rows."""
+    n, width = len(arrays[0]), max(a.size // max(len(a), 1) for a in arrays)
+    count = max(1, n // max(512, _BLOCK_NUMBERS // max(width, 1)))
+    # Blocks pay on a CPU; a GPU wants few, large products.
+    count = count if jax.default_backend() == "cpu" else -(-count // 256)
+    return count, -(-n // count)
+
+
+def map_rows(function: Callable[..., T], *arrays: Array) -> T:
+    """Apply a function that treats each row alone."""
+    count, size = _block_rows(arrays)
+    if count == 1:
+        return function(*arrays)
+
+    @jax.checkpoint
+    def block(start: Array) -> T:
+        return function(*(lax.dynamic_slice_in_dim(a, start, size) for a in arrays))
+
+    def step(results: T, start: Array) -> tuple[T, None]:
+        return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), results, block(start)), None
+
+    empty = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *arrays))
+    return lax.scan(step, empty, jnp.minimum(size * jnp.arange(count), len(arrays[0]) - size))[0]
+
+
+def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
+    """Add up `function(weights, *arrays)` over blocks. Rows of weight zero must add nothing."""
+    count, size = _block_rows((weights, *arrays))
+    if count == 1:
+        return function(weights, *arrays)
+
+    def step(total: T, first_new: Array) -> tuple[T, None]:
+        start = jnp.minimum(first_new, len(weights) - size)
+        w, *blocks = (lax.dynamic_slice_in_dim(a, start, size) for a in (weights, *arrays))
+        w = jnp.where(start + jnp.arange(size) >= first_new, w, 0)
+        return jax.tree.map(jnp.add, total, function(w, *blocks)), None
+
+    zero = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, weights, *arrays))
+    return lax.scan(step, zero, size * jnp.arange(count))[0]
+
+
+def gram(weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block) -> Array:
+    """AᵀWA for A = transform(rows). XLA would compute both triangles; panels skip most of one."""
+    width = jax.eval_shape(transform, rows).shape[1]
+    count = min(max(width // _PANEL_WIDTH, 1), 6)
+    edges = [width * i // count for i in range(count + 1)]
+    spans = list(zip(edges, edges[1:], strict=False))
+
+    def panels(w: Array, block: Array) -> list[Any]:
+        a = jnp.sqrt(w)[:, None] * transform(block)
+        return [a[:, start:stop].T @ a[:, start:] for start, stop in spans]
+
+    parts = sum_rows(panels, weights, rows)
+    if count == 1:
+        return parts[0]
+    upper = jnp.concatenate([jnp.pad(p, ((0, 0), (width - p.shape[1], 0))) for p in parts])
+    return jnp.triu(upper) + jnp.triu(upper, 1).T

@@ -1,0 +1,212 @@
+"""What every smoother answers. Criteria and tuning are written against this file alone."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .precision import jit
+from .tree import Tree, static
+
+RANGE_MARGIN = 11.5  # log(1e5): this far beyond the spectrum, a penalty is effectively zero or infinite
+
+
+class Weights(Tree):
+    """The rows' weights, and their summaries, so that no criterion passes over the rows for them."""
+
+    values: Array  # (n,), ones if none were given
+    total: Array
+    count: Array  # rows with positive weight, as a float
+    given: bool = static()
+
+    @property
+    def counted(self) -> Array:
+        return self.values > 0
+
+
+class Response(Tree):
+    """Everything that depends on y. Each leaf ends in a targets axis, so targets can be split apart."""
+
+    y: Array  # (n, targets), zero where missing
+    missing: Array | None = None  # (n, targets): NaN in a row of weight zero
+    summary: Any = None  # whatever the smoother computes from y once
+
+
+class Predictor(Tree):
+    """The part of a fitted model that depends on neither y nor λ."""
+
+    def read(self, new: Any) -> Any:
+        """Check what the user wants predictions at, and turn it into NumPy or JAX arrays."""
+        raise NotImplementedError
+
+    def predict(self, parameters: Any, new: Any) -> Array:
+        """(rows, targets), from `Hat.parameters` and the result of `read`."""
+        raise NotImplementedError
+
+    def coef(self, parameters: Any) -> Array:
+        raise AttributeError("This smoother has no coefficients; use .fitted or .predict.")
+
+    def intercept(self, parameters: Any) -> Array:
+        raise AttributeError("This smoother has no intercept; use .fitted or .predict.")
+
+
+class Hat(Tree):
+    """The hat matrix H at one λ, and what it does to a response.
+
+    Methods compute on demand. Only `fitted` need be meaningful in rows of weight zero, but all must be
+    finite there. The defaults pass over the rows; a smoother overrides those it can do in less.
+    """
+
+    weights: Weights
+    response: Response
+
+    def on(self, response: Response) -> Self:
+        """The same H, with nothing factorised again, on another response."""
+        return self.replace(response=response)
+
+    def residuals(self) -> Array:
+        """y − Hy, (n, targets), accurate even where it is tiny."""
+        raise NotImplementedError
+
+    def leverages(self) -> Array:
+        """Hᵢᵢ, (n,)."""
+        raise NotImplementedError
+
+    def complements(self) -> Array:
+        """1 − Hᵢᵢ, (n,), accurate even where it is tiny, and exactly zero where only rounding is left."""
+        raise NotImplementedError
+
+    def parameters(self) -> Any:
+        """What the predictor needs: a tree whose leaves end in a targets axis."""
+        raise NotImplementedError
+
+    def fitted(self) -> Array:
+        return self.response.y - self.residuals()
+
+    def df(self) -> Array:
+        return jnp.sum(jnp.where(self.weights.counted, self.leverages(), 0))
+
+    def residual_df(self) -> Array:
+        """n − df, accurate even where it is tiny."""
+        return jnp.sum(jnp.where(self.weights.counted, self.complements(), 0))
+
+    def rss(self) -> Array:
+        """Σwe², (targets,)."""
+        return self.weights.values @ self.residuals() ** 2
+
+    def penalised_rss(self) -> Array:
+        """yᵀW(I − H)y, the minimum of the penalised objective, (targets,)."""
+        return self.weights.values @ (self.response.y * self.residuals())
+
+    def fitted_products(self) -> tuple[Array, Array]:
+        """YᵀWHY and (HY)ᵀWHY, each (targets, targets)."""
+        fitted = self.response.y - self.residuals()
+        weighted = self.weights.values[:, None] * fitted
+        return self.response.y.T @ weighted, fitted.T @ weighted
+
+    def loo_residuals(self) -> tuple[Array, Array]:
+        """eᵢ/(1 − hᵢ), (n, targets), and the rows (n,) where that is undefined, in which it is finite."""
+        complements = self.complements()
+        defined = complements > 0
+        return self.residuals() / jnp.where(defined, complements, 1)[:, None], ~defined & self.weights.counted
+
+    def loo_inflation(self) -> Array | float:
+        """The factor (n, 1) by which noise in the leverages inflates a squared LOO residual."""
+        return 1.0
+
+
+class Smoother(Tree):
+    """A linear smoother ŷ = Hy, ready to be evaluated at any log λ. Constructors such as `ridge` make one."""
+
+    weights: Weights
+    response: Response
+    valid: Array  # false where traced inputs held bad values; every result is then NaN
+    one_target: bool = static()  # whether the user's y was (n,)
+    penalty_shape: tuple[int, ...] | None = static()  # of the user's log_lam: (), (k,), or None for none
+
+    symmetric: ClassVar[bool] = True  # whether WH is symmetric with eigenvalues of H in [0, 1]
+
+    def at(self, log_lam: Array) -> Hat:
+        """H at `log_lam`, which has shape (k,) here, whatever the user's shape."""
+        raise NotImplementedError
+
+    def log_lam_range(self) -> tuple[Array, Array]:
+        """Finite (low, high), each (k,)."""
+        raise NotImplementedError
+
+    def predictor(self) -> Predictor:
+        raise NotImplementedError
+
+    def respond(self, y: Array) -> Response:
+        """Prepare another response, (n, targets), for `Hat.on`."""
+        return Response(y=y)
+
+    def survey(self, log_lam: Array) -> "Smoother":
+        """A stand-in for scanning: cheaper, and right wherever at most one entry of `log_lam` has moved."""
+        return self
+
+    def quadratic(self, log_lam: Array) -> "Smoother":
+        """A stand-in for Newton's method: its value, gradient and Hessian at `log_lam` are right."""
+        return self
+
+    def first_order(self) -> "Smoother | None":
+        """A stand-in with the right derivatives in the data, if differentiating `at` does not give them."""
+        return None
+
+    def displaced(self) -> tuple["Smoother", ...]:
+        """For estimates from random probes: copies whose spread of scores gives the standard error."""
+        return ()
+
+    @property
+    def scan_points(self) -> int:
+        """How many values of a single log λ a search can afford to try."""
+        return 96
+
+    @property
+    def step_cost(self) -> float:
+        """Roughly the arithmetic in one step of a search, which decides how many starts it can afford."""
+        return 1000.0 * self.response.y.size
+
+    @property
+    def footprint(self) -> int:
+        """Roughly how many numbers `at` holds for one λ, apart from the residuals."""
+        return len(self.response.y)
+
+    @property
+    def dtype(self) -> Any:
+        return self.response.y.dtype
+
+    @property
+    def penalty_count(self) -> int:
+        return 0 if self.penalty_shape is None else (self.penalty_shape or (1,))[0]
+
+    def shaped(self, tree: Any) -> Any:
+        """Drop the targets axis if the user's y had none."""
+        return jax.tree.map(lambda a: a[..., 0], tree) if self.one_target else tree
+
+    def __repr__(self) -> str:
+        y, k = getattr(self.response.y, "shape", ()), self.penalty_count
+        return f"<jaxloo smoother: y of shape {y[:-1] if self.one_target else y}, penalties: {k}>"
+
+
+@jit("rows", "dtype")
+def weigh(weights: Array | None, rows: int, dtype: Any) -> Weights:
+    """Summarise checked weights. Bad traced ones give a total of NaN."""
+    if weights is None:
+        weights, given = jnp.ones(rows, jax.dtypes.canonicalize_dtype(dtype)), False
+    else:
+        given = True
+    values = jnp.where(weights > 0, weights, 0)  # which also makes the derivative at zero zero
+    total = jnp.where(jnp.all(weights >= 0), jnp.sum(values), jnp.nan)
+    return Weights(values=values, total=total, count=jnp.sum(values > 0).astype(values.dtype), given=given)
+
+
+def observe(y: Array, weights: Weights) -> tuple[Response, Array]:
+    """The response, as yet without a summary, and whether it and the weights are valid."""
+    y, missing = y.reshape(len(y), -1), None
+    if weights.given:
+        missing = ~jnp.isfinite(y) & ~weights.counted[:, None]
+        y = jnp.where(missing, 0, y)
+    valid = jnp.all(jnp.isfinite(y)) & jnp.isfinite(weights.total) & (weights.total > 0)
+    return Response(y=y, missing=missing), valid

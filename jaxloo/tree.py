@@ -1,0 +1,32 @@
+"""Immutable records that JAX can transform."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+
+def static(**options: Any) -> Any:
+    """Declare a field that is part of the tree's structure, not one of its leaves."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+class Tree:
+    """Subclasses are frozen, keyword-only dataclasses, registered as pytrees."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+        jax.tree_util.register_dataclass(cls)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def is_concrete(tree: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    """`jnp.where` with a scalar condition, over two trees."""
+    return jax.tree.map(lambda a, b: jax.numpy.where(condition, a, b), chosen, otherwise)

@@ -1,0 +1,1 @@
+"""Minimising a criterion over log λ."""

@@ -1,0 +1,112 @@
+"""The one loop that steps an optax optimiser, keeps the best point and decides when to stop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from ..precision import eps
+from ..tree import select
+from .newton import NEWTON, NewtonState
+
+Scalar = Callable[[Array], Array]
+Box = tuple[Array, Array]
+
+
+class History(NamedTuple):
+    """`log_lam` and `score` at each step, along a leading axis. Entries past `.steps` are NaN."""
+
+    log_lam: Array
+    score: Array
+
+
+class Point(NamedTuple):
+    x: Array
+    score: Array
+    gradient: Array
+
+
+class Descent(NamedTuple):
+    best: Point
+    converged: Array
+    steps: Array  # counting those of earlier descents
+    history: History | None
+
+
+def not_started(x: Array, max_steps: int, history: bool) -> Descent:
+    blank = jnp.full((max_steps, len(x) + 1), jnp.nan, x.dtype)
+    best = Point(x, jnp.array(jnp.inf, x.dtype), jnp.zeros_like(x))
+    return Descent(best, jnp.array(False), jnp.int32(0), History(blank[:, 1:], blank[:, 0]) if history else None)
+
+
+def derivatives(function: Scalar, x: Array) -> tuple[Array, Array, Array]:
+    """Value, gradient and Hessian."""
+    if len(x) == 1:
+        # Forward mode stores nothing, which matters for smoothers that scan over the rows.
+        one = jnp.ones_like(x)
+        (value, slope), (_, curvature) = jax.jvp(lambda x: jax.jvp(function, (x,), (one,)), (x,), (one,))
+        return value, slope[None], curvature[None, None]
+
+    def with_gradient(x: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, gradient = jax.value_and_grad(function)(x)
+        return gradient, (value, gradient)
+
+    hessian, (value, gradient) = jax.jacfwd(with_gradient, has_aux=True)(x)
+    return value, gradient, hessian
+
+
+def descend(
+    score: Scalar, model: Callable[[Array], Scalar], optimizer: Any, start: Array, box: Box, earlier: Descent,
+    max_steps: int,
+) -> Descent:  # fmt: skip
+    """Descend from `start`. `model(x)` is a function with the score's value and two derivatives at x."""
+    update = optax.with_extra_args_support(optimizer).update
+
+    def newton_step(x: Array, state: Any, unit: Array) -> tuple[Point, Array, Any, Array, Array]:
+        value, gradient, hessian = derivatives(model(x), x)
+        updates, state = update(gradient, state, x, value=value, hessian=hessian, box=box)
+        return Point(x, value, gradient), updates, state, unit, state.converged
+
+    def optax_step(x: Array, state: Any, unit: Array) -> tuple[Point, Array, Any, Array, Array]:
+        value, gradient = jax.value_and_grad(score)(x)
+        unit = jnp.where(jnp.isnan(unit), 1e-4 * jnp.abs(value) + jnp.finfo(x.dtype).tiny, unit)
+
+        def normalised(x: Array) -> Array:
+            """The log of the score, up to a constant, but smooth through zero."""
+            inside = jnp.where(x < box[0], box[0], jnp.where(x > box[1], box[1], x))
+            return jnp.arcsinh(score(inside) / unit)
+
+        blocked = ((x <= box[0]) & (gradient > 0)) | ((x >= box[1]) & (gradient < 0))
+        slope = jnp.where(blocked, 0, gradient / jnp.hypot(value, unit))
+        updates, state = update(slope, state, x, value=jnp.arcsinh(value / unit), grad=slope, value_fn=normalised)
+        return Point(x, value, gradient), updates, state, unit, jnp.max(jnp.abs(slope)) <= _flat(x)
+
+    def step(carry: Any) -> Any:
+        x, state, unit, found, _ = carry
+        point, updates, state, unit, converged = (newton_step if optimizer is NEWTON else optax_step)(x, state, unit)
+        history = found.history and History(*(a.at[found.steps].set(b) for a, b in zip(found.history, point[:2], strict=True)))
+        # A stationary point that is no worse, up to rounding, is the better answer.
+        slack = jnp.where(converged, 64 * eps(x) * jnp.abs(point.score), 0)
+        better = point.score < found.best.score + slack
+        best = select(better, point, found.best)
+        moved = jnp.clip(x + updates.astype(x.dtype), *box)
+        stuck = ~jnp.isfinite(best.score) | ~jnp.all(jnp.isfinite(moved))
+        converged = converged & ~stuck & (better | (optimizer is NEWTON))
+        return moved, state, unit, Descent(best, converged, found.steps + 1, history), converged | stuck
+
+    fresh = not_started(start, 0, False)._replace(steps=earlier.steps, history=earlier.history)
+    carry = (start, optimizer.init(start), jnp.array(jnp.nan, start.dtype), fresh, jnp.array(False))
+    carry = jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), carry, carry if optimizer is NEWTON else jax.eval_shape(step, carry))
+    last, state, _, found, _ = lax.while_loop(lambda c: ~c[4] & (c[3].steps < max_steps), step, carry)
+    if isinstance(state, NewtonState):
+        # The step that showed convergence is too small to need checking, and doubles the digits.
+        tiny = found.converged & (jnp.abs(last - state.params) < 0.1)
+        found = found._replace(best=Point(jnp.where(tiny, last, state.params), state.value, state.gradient))
+    return found
+
+
+def _flat(x: Array) -> float:
+    return 1e-8 if x.dtype == jnp.float64 else 1e-5

@@ -1,0 +1,80 @@
+"""The default optimiser: a damped Newton method in a box, as an optax transformation."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from ..linalg import divide
+from ..precision import eps
+from ..tree import select
+
+_LONGEST_STEP = 4.0
+
+
+class NewtonState(NamedTuple):
+    params: Array  # the last point that lowered the objective
+    value: Array
+    gradient: Array
+    direction: Array  # Newton's step from there
+    stretch: Array  # per coordinate, for crossing plateaus
+    fraction: Array  # of the step, after backtracking
+    converged: Array
+
+
+def _init(params: Array) -> NewtonState:
+    zero, one = jnp.zeros_like(params), jnp.ones((), params.dtype)
+    return NewtonState(params, jnp.inf * one, zero, zero, zero + 1, one, jnp.array(False))
+
+
+def _direction(gradient: Array, hessian: Array, free: Array) -> Array:
+    """Newton's step on the free coordinates, with negative curvature made positive."""
+    gradient = jnp.where(free, gradient, 0)
+    # Damping by |gradient| bounds each step by the same length whatever the coordinate's scale,
+    # and vanishes at the optimum, so convergence stays quadratic.
+    damping = jnp.abs(gradient) / (2 * _LONGEST_STEP)
+    curvature = jnp.abs(jnp.diagonal(hessian)) + damping
+    if len(gradient) == 1:
+        return -divide(gradient, curvature)
+    scale = divide(1.0, jnp.sqrt(curvature), free & (curvature > 0))
+    vectors, values = lax.linalg.eigh(scale[:, None] * hessian * scale)
+    positive = (vectors * jnp.maximum(jnp.abs(values), eps(values) ** 0.5)) @ vectors.T
+    factor = lax.linalg.cholesky(positive + jnp.diag(damping * scale**2))
+    return -scale * jax.scipy.linalg.cho_solve((factor, True), scale * gradient)
+
+
+def _update(
+    gradient: Array, state: NewtonState, params: Array, *, value: Array, hessian: Array, box: tuple[Array, Array],
+    **_: Any,
+) -> tuple[Array, NewtonState]:  # fmt: skip
+    low, high = box
+    noise = 16 * eps(value) * jnp.abs(value)
+    accepted = (value <= state.value + noise) & jnp.isfinite(value) & jnp.all(jnp.isfinite(hessian))
+
+    free = ~(((params <= low) & (gradient > 0)) | ((params >= high) & (gradient < 0)))
+    direction = _direction(gradient, hessian, free)
+    # On a plateau the objective is an exponential, where every Newton step has length 1.
+    creeping = (direction * state.direction > 0.2) & (jnp.abs(direction) > 0.85 * jnp.abs(state.direction))
+    stretch = jnp.where(creeping & (direction * gradient < 0), 2 * state.stretch, 1)
+    onwards = NewtonState(params, value, gradient, direction, stretch, jnp.minimum(2 * state.fraction, 1), state.converged)
+    stretched = jnp.any(state.stretch > 1)
+    back = state._replace(stretch=jnp.ones_like(params), fraction=jnp.where(stretched, 1, 0.25) * state.fraction)
+    state = select(accepted, onwards, back)
+
+    limited = jnp.clip(state.direction, -_LONGEST_STEP, _LONGEST_STEP)
+    scaled = state.direction * jnp.minimum(1, _LONGEST_STEP / jnp.max(jnp.abs(state.direction)))
+    step = state.fraction * state.stretch * jnp.where(state.fraction == 1, limited, scaled)
+    target = jnp.clip(state.params + step, low, high)
+
+    # One penalty is located by its step alone. Several have valleys too flat for that to be worth it.
+    worthwhile = max(1e-10, 2 * eps(value)) if len(params) > 1 else 1e-4 * eps(value)
+    gain = jnp.sum(jnp.abs(state.gradient * (target - state.params)))
+    leaving_plateau = jnp.any((jnp.abs(step) > 0.3) & (step * (low + high - 2 * state.params) > 0) & accepted)
+    settled = (gain <= worthwhile * jnp.abs(state.value)) & ~(leaving_plateau & (gain > noise / 16))
+    converged = settled | (jnp.max(jnp.abs(target - state.params)) <= eps(value) ** (1 / 3))
+    return target - params, state._replace(converged=converged & jnp.isfinite(state.value))
+
+
+NEWTON = optax.GradientTransformationExtraArgs(_init, _update)

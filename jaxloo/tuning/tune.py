@@ -1,0 +1,131 @@
+"""`tune`, and what it returns."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from ..criteria import check_penalised, df, gcv, search_range
+from ..dispatch import map_targets, read_log_lam, user_shape
+from ..fitting import Fit, fit
+from ..inputs import check_count, check_flag
+from ..objective import Criterion, Objective, read_objective
+from ..precision import answer, jit, narrowed
+from ..smoother import Smoother
+from ..tree import Tree
+from .descent import Box, History
+from .newton import NEWTON
+from .search import Search, from_start, many_penalties, one_penalty
+
+
+class Tuned(Tree):
+    """The result of `tune`.
+
+    Attributes:
+        log_lam, lam: the best penalties found.
+        score, df: the criterion and the degrees of freedom there.
+        converged: whether the descent that found them came to rest.
+        steps: the steps taken, over all descents.
+        at_bound: per penalty, −1 if it is effectively zero, +1 if effectively infinite, else 0.
+        history: every step's `log_lam` and `score`, if they were asked for.
+    """
+
+    log_lam: Array
+    lam: Array
+    score: Array
+    df: Array
+    converged: Array
+    steps: Array
+    at_bound: Array
+    history: History | None
+    smoother: Smoother
+
+    @property
+    def fit(self) -> Fit:
+        """The model at `log_lam`, computed when it is asked for."""
+        return fit(self.smoother, self.log_lam)
+
+    def predict(self, new: Any, **options: Any) -> Array:
+        return self.fit.predict(new, **options)
+
+
+def tune(
+    smoother: Smoother,
+    criterion: Criterion = gcv,
+    *,
+    optimizer: Any = None,
+    init: Any = None,
+    max_steps: int = 1000,
+    per_target: bool = False,
+    history: bool = False,
+    **keywords: Any,
+) -> Tuned:
+    """Minimise a criterion over log λ, in one compiled loop.
+
+    Args:
+        smoother: what to tune.
+        criterion: any function `(smoother, log_lam) -> score`. Further keywords are passed on to it.
+        optimizer: an optax `GradientTransformation`. It sees the log of the score, so one learning rate
+            suits any units. The default is Newton's method.
+        init: descend from this log λ, and search nowhere else.
+        max_steps: the most steps to take, over all descents.
+        per_target: give each target its own λ. By default they share one, for their mean score.
+        history: record every step.
+    """
+    check_penalised(smoother, "tune")
+    objective = read_objective(smoother, criterion, keywords)
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"optimizer must be an optax GradientTransformation, as optax.adam(0.1) is, but is {optimizer!r}.")
+    per_target = check_flag("per_target", per_target) and not smoother.one_target
+    if init is not None:
+        init = read_log_lam(smoother, init, "init")
+        if init.ndim == 2 and not per_target:
+            raise ValueError("init gives each target its own start, which needs per_target=True.")
+    options = (optimizer or NEWTON, check_count("max_steps", max_steps, 1), per_target, check_flag("history", history))
+    results = answer(smoother.dtype, lambda: _tune(smoother, objective, init, *options))
+    return Tuned(**results, smoother=smoother)
+
+
+@jit("optimizer", "max_steps", "per_target", "history")
+def _tune(
+    smoother: Smoother, objective: Objective, init: Array | None, optimizer: Any, max_steps: int, per_target: bool,
+    history: bool,
+) -> dict[str, Any]:  # fmt: skip
+    smoother, objective = narrowed((smoother, objective))
+    init = None if init is None else lax.stop_gradient(init.astype(smoother.dtype))
+    box = search_range(smoother)
+    optimum = functools.partial(_optimum, objective, box, optimizer, max_steps, history)
+    if not per_target:
+        return optimum(smoother, init)
+    starts = None if init is None else jnp.broadcast_to(init, (smoother.response.y.shape[1], smoother.penalty_count))
+    results = map_targets(optimum, smoother, starts, footprint=8 * smoother.footprint)
+    if history:
+        results["history"] = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 1), results["history"])
+    return results
+
+
+def _optimum(
+    objective: Objective, box: Box, optimizer: Any, max_steps: int, history: bool, smoother: Smoother, init: Array | None
+) -> dict[str, Any]:
+    constant, fixed = lax.stop_gradient((smoother, objective))
+    search = Search(constant, lambda s, x: jnp.mean(fixed(s, x)), box, optimizer, max_steps, history)
+    if init is not None:
+        found = from_start(search, init)
+    else:
+        found = (one_penalty if smoother.penalty_count == 1 else many_penalties)(search)
+    log_lam = jnp.where(smoother.valid, found.best.x, jnp.nan)
+    at_bound = (log_lam >= box[1] - 1).astype(jnp.int32) - (log_lam <= box[0] + 1)
+    shaped = functools.partial(user_shape, smoother)
+    return {
+        "log_lam": shaped(log_lam),
+        "lam": shaped(jnp.exp(log_lam)),
+        "score": objective(smoother, log_lam),
+        "df": df(smoother, shaped(log_lam)),
+        "converged": found.converged & smoother.valid,
+        "steps": found.steps,
+        "at_bound": shaped(at_bound),
+        "history": found.history and found.history._replace(log_lam=shaped(found.history.log_lam)),
+    }

@@ -1,17 +1,21 @@
 """Leverages and cross-validation scores, for any smoother."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from .dispatch import check_smoother, evaluate, user_shape
 from .inputs import read_numbers
-from .linalg import divide
+from .linalg import divide, squares
 from .precision import answer, jit, narrowed
 from .smoother import Hat, Smoother
 from .tree import is_concrete
+
+Loss = Callable[[Array], Array]
 
 
 def hat_diag(smoother: Smoother, log_lam: Any = None) -> Array:
@@ -54,21 +58,66 @@ def with_uncounted_rows(hat: Hat, errors: Array) -> Array:
     return jnp.where(hat.weights.counted[:, None], errors, unseen)
 
 
-def loo(smoother: Smoother, log_lam: Any = None) -> Array:
+def loo(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
     """The leave-one-out score Σwr²/Σw, from one fit. It is +inf if some row has leverage 1.
+
+    `loss` replaces the square. It maps residuals to losses, as `jnp.abs` and `optax.huber_loss` do.
 
     >>> import jaxloo as jl
     >>> round(float(jl.loo(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
     3.0
     """
-    return evaluate(_loo, smoother, log_lam)
+    return evaluate(_loo, smoother, log_lam, read_loss(loss))
 
 
-def _loo(smoother: Smoother, log_lam: Array, _: None) -> Array:
-    hat, w = smoother.at(log_lam), smoother.weights
+def read_loss(loss: Loss | None) -> Any:
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function of the residuals, such as jnp.abs, but is {loss!r}.")
+    return loss if isinstance(loss, Partial) else Partial(loss or jnp.square)
+
+
+def _loo_losses(smoother: Smoother, log_lam: Array, loss: Loss) -> tuple[Array, Array]:
+    hat = smoother.at(log_lam)
     r, undefined = hat.loo_residuals()
-    score = jnp.sum(w.values[:, None] * r**2 / hat.loo_inflation(), axis=0) / w.total
-    return smoother.shaped(jnp.where(jnp.any(undefined), jnp.inf, score))
+    return loss(r / hat.loo_inflation() ** 0.5), undefined
+
+
+def mean_loss(smoother: Smoother, losses: Array, undefined: Array) -> Array:
+    mean = jnp.sum(smoother.weights.values[:, None] * losses, axis=0) / smoother.weights.total
+    return jnp.where(jnp.any(undefined), jnp.inf, mean)
+
+
+def _loo(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
+    return smoother.shaped(mean_loss(smoother, *_loo_losses(smoother, log_lam, loss)))
+
+
+def loo_error(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
+    """The standard error of `loo`, as the weighted mean of the rows' losses taken to be independent."""
+    return evaluate(_loo_error, smoother, log_lam, read_loss(loss))
+
+
+def _loo_error(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
+    (losses, undefined), w = _loo_losses(smoother, log_lam, loss), smoother.weights
+    deviations = (w.values / w.total)[:, None] * (losses - mean_loss(smoother, losses, jnp.array(False)))
+    error = jnp.sqrt(squares(deviations, 0) * w.count / (w.count - 1))
+    return smoother.shaped(jnp.where(jnp.any(undefined), jnp.inf, error))
+
+
+def reml(smoother: Smoother, log_lam: Any = None) -> Array:
+    """Minus the restricted log likelihood of the Gaussian model, with σ² profiled out.
+
+    It is mgcv's REML score up to a constant, and undersmooths less often than GCV.
+    """
+    return evaluate(_reml, smoother, log_lam)
+
+
+def _reml(smoother: Smoother, log_lam: Array, _: None) -> Array:
+    hat, w = smoother.at(log_lam), smoother.weights
+    log_determinant, contrasts = hat.log_determinant()
+    variance = hat.penalised_rss() / contrasts
+    log_weights = jnp.sum(jnp.log(jnp.where(w.counted, w.values, 1)))
+    score = (contrasts * (1 + jnp.log(2 * jnp.pi * variance)) - log_determinant - log_weights) / 2
+    return smoother.shaped(jnp.where((log_determinant == -jnp.inf) | (contrasts <= 0), jnp.inf, score))
 
 
 def gcv(smoother: Smoother, log_lam: Any = None, gamma: Any = 1.0) -> Array:
@@ -92,8 +141,9 @@ def read_gamma(gamma: Any) -> Any:
 
 def _gcv(smoother: Smoother, log_lam: Array, gamma: Array) -> Array:
     hat, w, gamma = smoother.at(log_lam), smoother.weights, gamma.astype(smoother.dtype)
-    room = (gamma * hat.residual_df() + (1 - gamma) * w.count) / w.count  # 1 − γ·df/n
-    score = divide(hat.rss() / w.total, room**2, ~(room <= 0), jnp.inf)
+    rss, residual_df, scale = hat.gcv_terms()
+    room = gamma * residual_df / w.count + (1 - gamma) / scale  # 1 − γ·df/n
+    score = divide(rss / w.total, room**2, ~(room <= 0), jnp.inf)
     return smoother.shaped(jnp.where(gamma >= 0, score, jnp.nan))
 
 

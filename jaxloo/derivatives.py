@@ -25,7 +25,7 @@ Function = Callable[[Smoother, Array, Any], Any]
 
 def differentiable(function: Function, smoother: Smoother, log_lam: Array, options: Any) -> Any:
     """`function(smoother, log_lam, options)`, differentiable in all three."""
-    if smoother.first_order() is None:
+    if not smoother.holds_data_constant:
         return function(smoother, log_lam, options)
     value = function(lax.stop_gradient(smoother), log_lam, options)
     leaves, structure = jax.tree.flatten(value)
@@ -48,13 +48,14 @@ def _data_term_jvp(function: Function, shapes: Any, primals: Any, tangents: Any)
     zeros = _data_term(function, shapes, *primals)
     terms = [[jnp.zeros(shape, dtype) for shape, dtype in shapes]]
 
-    moving, rebuild, directions = _moving(smoother, tangents[0])
-    if moving:
+    directions, place = moving(tangents[0])
+    if directions:
+        constant = jax.tree.map(_only_once, smoother)
 
-        def of_data(*leaves: Array) -> Any:
-            return function(rebuild(leaves).first_order(), log_lam, options)
+        def of_change(*change: Array) -> Any:
+            return function(constant.first_order(place(change)), log_lam, options)
 
-        terms.append(jax.jvp(of_data, [_only_once(leaf) for leaf in moving], directions)[1])
+        terms.append(jax.jvp(of_change, [jnp.zeros_like(d) for d in directions], directions)[1])
 
     # The derivative in log λ is zero too, but has a derivative in the data: the mixed one.
     for leaf, direction in enumerate(jax.tree.leaves(tangents[1:])):
@@ -74,20 +75,20 @@ def _jacobian(function: Function, leaf: int, smoother: Smoother, *arguments: Any
     def of_leaf(value: Array) -> Any:
         return function(smoother, *jax.tree.unflatten(structure, [*leaves[:leaf], value, *leaves[leaf + 1 :]]))
 
-    return jax.jacfwd(of_leaf)(leaves[leaf])
+    outputs = sum(a.size for a in jax.eval_shape(of_leaf, leaves[leaf]))
+    return (jax.jacrev if outputs < leaves[leaf].size else jax.jacfwd)(of_leaf)(leaves[leaf])
 
 
-def _moving(tree: Any, tangent: Any) -> tuple[list[Array], Callable[[Any], Any], list[Array]]:
-    """The leaves that have a tangent, a function that puts them back in the tree, and their tangents."""
-    leaves, structure = jax.tree.flatten(tree)
-    tangents = jax.tree.leaves(tangent)
-    places = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0]
+def moving(tangent: Any) -> tuple[list[Array], Callable[[Any], Any]]:
+    """The tangents that are not zero, and a function that puts such a list in a tree that is otherwise None."""
+    leaves, structure = jax.tree.flatten(tangent)
+    places = [i for i, t in enumerate(leaves) if not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0]
 
-    def rebuild(values: Any) -> Any:
+    def place(values: Any) -> Any:
         changed = dict(zip(places, values, strict=True))
-        return jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [changed.get(i) for i in range(len(leaves))])
 
-    return [leaves[i] for i in places], rebuild, [tangents[i] for i in places]
+    return [leaves[i] for i in places], place
 
 
 @jax.custom_jvp

@@ -55,7 +55,7 @@ def read_log_lam(smoother: Smoother, log_lam: Any, name: str = "log_lam", grid: 
 
 def user_shape(smoother: Smoother, array: Any) -> Any:
     """Drop the last, penalties axis if the user's log λ has none."""
-    return array[..., 0] if smoother.penalty_shape == () else array
+    return None if smoother.penalty_shape is None else array[..., 0] if smoother.penalty_shape == () else array
 
 
 def evaluate(function: Function, smoother: Smoother, log_lam: Any, options: Any = None) -> Any:

@@ -26,6 +26,7 @@ class Fit(Tree):
     residuals: Array
     df: Array
     parameters: Any
+    shared: Any
     predictor: Predictor
     one_target: bool = static()
 
@@ -61,15 +62,16 @@ def fit(smoother: Smoother, log_lam: Any = None) -> Fit:
 
     >>> import jaxloo as jl
     >>> line = jl.fit(jl.ols([[0], [1], [2]], [1, 3, 5]))
-    >>> line.coef.round(6), line.predict([[3]]).round(6)  # doctest: +SKIP
+    >>> line.coef.round(6), line.predict([[3]]).round(6)
     (array([2.]), array([7.]))
     """
     results = evaluate(_fit, smoother, log_lam)
-    return Fit(**results, predictor=smoother.predictor(), one_target=smoother.one_target)
+    predictor = smoother.predictor()
+    return (predictor.fit_type or Fit)(**results, predictor=predictor, one_target=smoother.one_target)
 
 
 def _fit(smoother: Smoother, log_lam: Array, _: None) -> dict[str, Any]:
     hat = smoother.at(log_lam)
     residuals = with_uncounted_rows(hat, hat.residuals())
     by_target = {"fitted": hat.fitted(), "residuals": residuals, "parameters": hat.parameters()}
-    return {**smoother.shaped(by_target), "df": hat.df()}
+    return {**smoother.shaped(by_target), "df": hat.df(), "shared": hat.shared()}

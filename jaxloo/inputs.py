@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import scipy.sparse
 
-from .precision import immediately
+from .precision import immediately, narrowed
 from .tree import is_concrete
 
 Names = tuple[Any, ...] | None
@@ -108,6 +108,16 @@ def read_matrix(name: str, value: Any) -> Any:
     return matrix
 
 
+def read_points(name: str, value: Any, width: int | None = None, names: Names = None) -> Any:
+    """Checked points (rows, inputs), which may be given as (rows,) if there is one input."""
+    points = read_numbers(name, by_name(value, names))
+    points = points[:, None] if points.ndim == 1 and width in (None, 1) else points
+    if points.ndim != 2 or points.shape[1] != (width or max(points.shape[1], 1)):
+        raise ValueError(f"{name} must have shape (rows, {width or 'inputs'}), but has shape {points.shape}.")
+    check_finite(name, points, names or column_names(value))
+    return points
+
+
 def read_response(y: Any, weights: Any, rows: int | None = None, beside: Any = None) -> tuple[Any, Any]:
     """Checked y and weights (or None), for `rows` rows. `beside` is the predictor as the user gave it."""
     _check_aligned({"the predictors": beside, "y": y, "weights": weights})
@@ -150,13 +160,18 @@ def _check_aligned(arguments: dict[str, Any]) -> None:
             )
 
 
+def by_name(new: Any, names: Names) -> Any:
+    """A frame's columns in the order of `names`, if it is a frame and there are names."""
+    if names is None or (frame := as_frame(new)) is None:
+        return new
+    if missing := [name for name in names if name not in frame.columns]:
+        raise ValueError(f"The new data lacks the columns {missing}, which the fit uses.")
+    return frame[:, [frame.columns.index(name) for name in names]].to_native()
+
+
 def read_new_rows(new: Any, width: int, names: Names = None) -> Any:
-    """Checked rows to predict at. A frame's columns are matched by name if the fit knows their names."""
-    if names is not None and (frame := as_frame(new)) is not None:
-        if missing := [name for name in names if name not in frame.columns]:
-            raise ValueError(f"The new data lacks the columns {missing}, which the fit uses.")
-        new = frame[:, [frame.columns.index(name) for name in names]].to_native()
-    rows = read_numbers("new", new)
+    """Checked rows to predict at."""
+    rows = read_numbers("new", by_name(new, names))
     if rows.ndim != 2 or rows.shape[1] != width:
         raise ValueError(f"new must have shape (rows, {width}), but has shape {rows.shape}.")
     check_finite("new", rows, names)
@@ -229,3 +244,13 @@ def own(array: Any, dtype: Any) -> Any:
         copy = memory[start : start + size].view(dtype).reshape(array.shape)
         copy[...] = array
         return jax.device_put(copy)
+
+
+def origin_of(x: Any) -> Any:
+    """Where to measure x from, so that narrowing keeps its differences. Traced x is left as it is."""
+    return np.asarray(x)[0].astype(np.float64) if is_concrete(x) else np.zeros(x.shape[1:], x.dtype)
+
+
+def from_origin(x: Any, origin: Any) -> Any:
+    """x − origin, in float64 if both are concrete."""
+    return np.asarray(x, np.float64) - np.asarray(origin) if is_concrete((x, origin)) else x - narrowed(origin)

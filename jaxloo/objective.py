@@ -10,6 +10,7 @@ from jax import Array
 
 from .criteria import gcv, read_gamma
 from .dispatch import user_shape
+from .folds import fold_cv, read_folds
 from .smoother import Smoother
 from .tree import Tree, static
 
@@ -34,6 +35,10 @@ def read_objective(smoother: Smoother, criterion: Criterion, keywords: dict[str,
         raise TypeError(f"criterion must be a function such as jaxloo.gcv or jaxloo.loo, but is {criterion!r}.")
     if criterion is gcv and "gamma" in keywords:
         keywords = {**keywords, "gamma": read_gamma(keywords["gamma"])}
+    if "folds" in keywords:
+        keywords = dict(keywords)
+        buffer = keywords.pop("buffer", 0) if criterion is fold_cv else 0
+        keywords["folds"] = read_folds(smoother, keywords["folds"], buffer)
     numbers = {name: value for name, value in keywords.items() if _is_numeric(value)}
     settings = tuple((name, value) for name, value in keywords.items() if name not in numbers)
     return Objective(numbers=numbers, settings=settings, criterion=criterion)

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from .criteria import check_penalised, df, gcv
+from .criteria import Loss, check_penalised, df, gcv, loo, loo_error
 from .dispatch import map_chunks, read_log_lam, user_shape
 from .objective import Criterion, Objective, read_objective
 from .precision import answer, jit, narrowed
 from .smoother import Smoother
-from .tree import Tree
+from .tree import Tree, is_concrete
 
 
 class Path(Tree):
@@ -38,3 +40,17 @@ def _path(smoother: Smoother, log_lams: Array, objective: Objective) -> Path:
 
     scores, dfs = map_chunks(point, log_lams, footprint=smoother.footprint + smoother.response.y.size)
     return Path(log_lams=user_shape(smoother, log_lams), scores=scores, df=dfs)
+
+
+def one_standard_error(smoother: Smoother, log_lams: Any, loss: Loss | None = None) -> Array:
+    """Of `log_lams`, the one with the least df whose LOO is within a standard error of the best.
+
+    With targets, each gets its own.
+    """
+    found, errors = (path(smoother, log_lams, criterion, loss=loss) for criterion in (loo, loo_error))
+    xp: Any = np if isinstance(found.scores, np.ndarray) and is_concrete(found) else jnp
+    best = xp.argmin(found.scores, axis=0, keepdims=True)
+    within = found.scores <= xp.take_along_axis(found.scores + errors.scores, best, axis=0)
+    dfs = found.df.reshape(found.df.shape + (1,) * (within.ndim - found.df.ndim))
+    chosen = xp.argmin(xp.where(within, dfs, xp.inf), axis=0)
+    return found.log_lams[chosen] if found.df.ndim == 1 else found.log_lams[chosen, xp.arange(len(chosen))]

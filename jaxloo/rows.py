@@ -13,18 +13,19 @@ _BLOCK_NUMBERS = 2**19
 _PANEL_WIDTH = 128
 
 
-def _block_rows(arrays: tuple[Array, ...]) -> tuple[int, int]:
+def _block_rows(arrays: tuple[Array, ...], width: int | None = None) -> tuple[int, int]:
     """How many blocks, of how many rows."""
-    n, width = len(arrays[0]), max(a.size // max(len(a), 1) for a in arrays)
-    count = max(1, n // max(512, _BLOCK_NUMBERS // max(width, 1)))
+    n, least = len(arrays[0]), 512 if width is None else 1
+    width = width or max(a.size // max(len(a), 1) for a in arrays)
+    count = max(1, n // max(least, _BLOCK_NUMBERS // max(width, 1)))
     # Blocks pay on a CPU; a GPU wants few, large products.
     count = count if jax.default_backend() == "cpu" else -(-count // 256)
     return count, -(-n // count)
 
 
-def map_rows(function: Callable[..., T], *arrays: Array) -> T:
-    """Apply a function that treats each row alone."""
-    count, size = _block_rows(arrays)
+def map_rows(function: Callable[..., T], *arrays: Array, width: int | None = None) -> T:
+    """Apply a function that treats each row alone, and holds `width` numbers for it, if not about a row."""
+    count, size = _block_rows(arrays, width)
     if count == 1:
         return function(*arrays)
 

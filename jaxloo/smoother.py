@@ -36,6 +36,8 @@ class Response(Tree):
 class Predictor(Tree):
     """The part of a fitted model that depends on neither y nor λ."""
 
+    fit_type: ClassVar[Any] = None  # a subclass of `Fit`, for a model that reports more
+
     def read(self, new: Any) -> Any:
         """Check what the user wants predictions at, and turn it into NumPy or JAX arrays."""
         raise NotImplementedError
@@ -111,6 +113,26 @@ class Hat(Tree):
         defined = complements > 0
         return self.residuals() / jnp.where(defined, complements, 1)[:, None], ~defined & self.weights.counted
 
+    def gcv_terms(self) -> tuple[Array, Array, Array | float]:
+        """rss/s², (n − df)/s and s, for some s that keeps the first two from underflowing."""
+        return self.rss(), self.residual_df(), 1.0
+
+    def fold_residuals(self, folds: Any) -> tuple[Array, Array]:
+        """Like `loo_residuals`, but refitting without each of the `Folds`."""
+        raise TypeError("fold_cv needs an exact smoother, and this one estimates its leverages.")
+
+    def log_determinant(self) -> tuple[Array, Array]:
+        """The log of the product of I − H's non-zero eigenvalues, up to a constant, and how many there are."""
+        raise TypeError("reml needs an exact smoother that minimises a penalised sum of squares; use gcv or loo.")
+
+    def coefficient_weights(self) -> Array | None:
+        """Z, (n, coefficients), such that the coefficients are ZᵀWy, any intercept first. None if it has none."""
+        return None
+
+    def shared(self) -> Any:
+        """What a fit reports that does not depend on y."""
+        return None
+
     def loo_inflation(self) -> Array | float:
         """The factor (n, 1) by which noise in the leverages inflates a squared LOO residual."""
         return 1.0
@@ -124,7 +146,9 @@ class Smoother(Tree):
     valid: Array  # false where traced inputs held bad values; every result is then NaN
     one_target: bool = static()  # whether the user's y was (n,)
     penalty_shape: tuple[int, ...] | None = static()  # of the user's log_lam: (), (k,), or None for none
+    penalty_names: tuple[str, ...] | None = static(default=None)
 
+    by_differences: ClassVar[bool] = False  # whether three values are cheaper than two derivatives in one log λ
     symmetric: ClassVar[bool] = True  # whether WH is symmetric with eigenvalues of H in [0, 1]
 
     def at(self, log_lam: Array) -> Hat:
@@ -150,13 +174,18 @@ class Smoother(Tree):
         """A stand-in for Newton's method: its value, gradient and Hessian at `log_lam` are right."""
         return self
 
-    def first_order(self) -> "Smoother | None":
-        """A stand-in with the right derivatives in the data, if differentiating `at` does not give them."""
-        return None
+    @property
+    def holds_data_constant(self) -> bool:
+        """Whether derivatives in the data come from `first_order`, and not from differentiating `at`."""
+        return False
 
-    def displaced(self) -> tuple["Smoother", ...]:
-        """For estimates from random probes: copies whose spread of scores gives the standard error."""
-        return ()
+    def first_order(self, change: Self) -> "Smoother":
+        """A stand-in that is right to first order in `change`, whose leaves are zero or, if fixed, None."""
+        raise NotImplementedError
+
+    def positions(self) -> Any:
+        """If leaving out rows is cheaper when they are adjacent: each row's place in that order, else None."""
+        return None
 
     @property
     def scan_points(self) -> int:

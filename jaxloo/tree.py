@@ -30,3 +30,8 @@ def is_concrete(tree: Any) -> bool:
 def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
     """`jnp.where` with a scalar condition, over two trees."""
     return jax.tree.map(lambda a, b: jax.numpy.where(condition, a, b), chosen, otherwise)
+
+
+def shifted(tree: Any, change: Any) -> Any:
+    """`tree + change`, where `change` has None for each leaf that stays."""
+    return jax.tree.map(lambda a, d: a if d is None else a + d, tree, change)

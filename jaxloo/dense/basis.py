@@ -33,6 +33,14 @@ class Basis(Tree):
     outside_df: Array  # their sum over the counted rows
     pinned: Array  # (n,): rows with h = 1 at every λ
 
+    @property
+    def width(self) -> int:
+        return self.free.shape[1] + self.penalised.shape[1]
+
+    @property
+    def whole(self) -> Array:
+        return jnp.concatenate([self.free, self.penalised], axis=1)
+
     def project(self, y: Array, weights: Weights, intercept: bool) -> Response:
         w = weights.values
         centre = centre_of(y, w, intercept)
@@ -77,16 +85,21 @@ def spanned_by(
     outside = jnp.where((outside_df > 0) | (w == 0), 1 - w * squares(free, 1) - shrinkable, 0)
     pinned = (outside < _DELICATE) & (shrinkable < negligible(w))
     basis = Basis(
-        free=free, penalised=penalised, alive=alive, free_df=free_df, outside=outside, outside_df=outside_df,
+        free=free,
+        penalised=penalised,
+        alive=alive,
+        free_df=free_df,
+        outside=outside,
+        outside_df=outside_df,
         pinned=pinned,
-    )  # fmt: skip
+    )
     return basis, (outside_df > 0) & jnp.any(outside < _DELICATE)
 
 
 @jit()
 def exact_outside(basis: Basis, w: Array) -> tuple[Array, Array]:
     """`outside` and `pinned`, with each small 1 − hᵢ found as ‖(I − QQᵀ)eᵢ‖², a sum of squares."""
-    chunk = min(len(w), basis.free.shape[1] + basis.penalised.shape[1], 64)
+    chunk = min(len(w), basis.width, 64)
     order, root_w = jnp.argsort(basis.outside), jnp.sqrt(w)
 
     def step(i: Array, outside: Array) -> Array:

@@ -34,6 +34,14 @@ class Shrinkage(Tree):
         """The penalised coefficients."""
         raise NotImplementedError
 
+    def solve(self, v: Array) -> Array:
+        """(RᵀR + the penalties)⁻¹v, for v shaped like γ."""
+        raise NotImplementedError
+
+    def log_determinant(self) -> Array:
+        """log det N."""
+        raise NotImplementedError
+
     def resolution(self) -> Array | float:
         """A 1 − h up to this stands for zero."""
         return 0.0

@@ -60,9 +60,15 @@ def _small_problem(qr: Orthonormal, penalties: Penalties) -> tuple[StandardForm,
 
 @jit("intercept")
 def _assemble(
-    X: Array, rows: Array, weights: Weights, penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Any,
+    X: Array,
+    rows: Array,
+    weights: Weights,
+    penalties: Penalties,
+    qr: Orthonormal,
+    form: StandardForm,
+    svd: Any,
     intercept: bool,
-) -> tuple[Factorisation, Array]:  # fmt: skip
+) -> tuple[Factorisation, Array]:
     engine: Engine
     if svd is None:
         engine, to_penalised, alive = _many_penalties(qr, form, penalties), form.to_penalised, form.alive
@@ -73,7 +79,9 @@ def _assemble(
     free, penalised = map_rows(lambda block: (qr.centre(block) @ form.to_free, qr.centre(block) @ to_penalised), rows)
     basis, delicate = spanned_by(free, penalised, alive, form.free_df, weights, intercept)
     centre = centre_of(X, weights.values, intercept)
-    found = Factorisation(basis=basis, engine=engine, coefficients=form.coefficients, centre=centre, condition=qr.condition)
+    found = Factorisation(
+        basis=basis, engine=engine, coefficients=form.coefficients, centre=centre, condition=qr.condition
+    )
     return found, delicate
 
 
@@ -95,11 +103,15 @@ def _wide_ridge(X: Array, weights: Weights, intercept: bool) -> tuple[Factorisat
     basis, _ = spanned_by(penalised[:, :0], penalised, alive, jnp.zeros((), int), weights, intercept)
     mix = weights.values[:, None] * penalised / jnp.where(alive, s2, 1)
     engine = spectral(jnp.log(s2), alive, centred, mix)
-    found = Factorisation(basis=basis, engine=engine, coefficients=Coefficients(), centre=centre, condition=jnp.ones((), X.dtype))
+    found = Factorisation(
+        basis=basis, engine=engine, coefficients=Coefficients(), centre=centre, condition=jnp.ones((), X.dtype)
+    )
     return found, ~accurate & jnp.all(jnp.isfinite(centred))
 
 
 def _as_wide(found: Factorisation) -> Factorisation:
     """Give the careful route's result the structure of the fast route's."""
     alive = found.basis.alive
-    return found.replace(engine=found.engine.replace(mix=lax.convert_element_type(jnp.diag(alive), found.condition.dtype)))
+    return found.replace(
+        engine=found.engine.replace(mix=lax.convert_element_type(jnp.diag(alive), found.condition.dtype))
+    )

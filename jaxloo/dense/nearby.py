@@ -55,7 +55,9 @@ def along_axes(engine: Reduced, log_lam: Array) -> Nearby:
         parts.append((directions.reshape(-1, W2.shape[1]), g.ravel(), labels))
     directions, g, labels = (jnp.concatenate(part) for part in zip(*parts, strict=True))
     g = jnp.clip(g, 0, 1 - eps(g))
-    return Nearby(low=engine.low, high=engine.high, anchor=anchor, C=W1 @ directions.T, g=g, labels=labels, coupled=False)
+    return Nearby(
+        low=engine.low, high=engine.high, anchor=anchor, C=W1 @ directions.T, g=g, labels=labels, coupled=False
+    )
 
 
 def second_order(engine: Reduced, log_lam: Array) -> Nearby:
@@ -109,6 +111,17 @@ class Moved(Shrinkage):
     def gamma(self, z: Array) -> Array:
         return self.model.anchor.engine.at(self.log_lam).gamma(z)
 
+    def solve(self, v: Array) -> Array:
+        return self.model.anchor.engine.at(self.log_lam).solve(v)
+
+    def stack_growth(self) -> Array:
+        """log det(I + DG)."""
+        return jnp.sum(jnp.log1p(jnp.expm1(self.delta)[self.model.labels] * self.model.g))
+
+    def log_determinant(self) -> Array:
+        anchor = self.model.anchor
+        return 2 * anchor.factors.log_det_T - self.stack_growth() + anchor.engine.penalty_log_determinant(self.log_lam)
+
 
 class Coupled(Moved):
     """Adds −C·DGD·Cᵀ, for use at δ = 0 only."""
@@ -117,6 +130,11 @@ class Coupled(Moved):
         C, W2, d = self.model.C, self.model.anchor.factors.W2, self.phi[:, None]
         moved = d * (C.T @ z)
         return C @ (moved - d * (W2 @ (W2.T @ moved)))
+
+    def stack_growth(self) -> Array:
+        owners, W2 = self.model.anchor.engine.owners, self.model.anchor.factors.W2
+        pairs = _pair_sums(owners, W2, W2.T, jnp.ones(W2.shape[1], W2.dtype))
+        return squares(W2, 1) @ self.phi - self.delta @ pairs @ self.delta / 2
 
     def change_trace(self) -> Array:
         anchor, C = self.model.anchor, self.model.C
@@ -139,7 +157,11 @@ def _pair_sums(owners: Owners, W2: Array, P: Array, a: Array) -> Array:
         left, right = (m.at[members].get(mode="fill", fill_value=0) for m in (P.T, W2))
         products.append(left.mT @ right)
         labels.append(owners.labels[members[:, 0]])
-    each = jnp.zeros((owners.count, len(P), W2.shape[1]), P.dtype).at[jnp.concatenate(labels)].set(jnp.concatenate(products))
+    each = (
+        jnp.zeros((owners.count, len(P), W2.shape[1]), P.dtype)
+        .at[jnp.concatenate(labels)]
+        .set(jnp.concatenate(products))
+    )
     return jnp.einsum("jid,i,kid->jk", each, a, each)
 
 

@@ -54,7 +54,9 @@ def cholesky_qr(rows: Array, w: Array, intercept: bool, alive: Array | None = No
     upper, inverse, accurate = cholesky(gram(w, rows, centre) + jnp.diag(~alive))
     upper, inverse = upper * alive, inverse * alive
     condition = jnp.ones((), rows.dtype)
-    found = Orthonormal(centre=centre, to_basis=inverse, R=upper, right_inverse=inverse, alive=alive, condition=condition)
+    found = Orthonormal(
+        centre=centre, to_basis=inverse, R=upper, right_inverse=inverse, alive=alive, condition=condition
+    )
     return found, ~accurate & jnp.all(jnp.isfinite(centre.offset))
 
 

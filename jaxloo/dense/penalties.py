@@ -15,6 +15,7 @@ import scipy.sparse
 from jax import Array, lax
 from scipy.sparse.csgraph import connected_components
 
+from ..grouping import padded_groups
 from ..inputs import Names, check_finite, read_numbers
 from ..precision import full_precision
 from ..tree import Tree, is_concrete, static
@@ -76,16 +77,7 @@ class Penalties(Tree):
 
 
 def owners_of(labels: np.ndarray, count: int) -> Owners:
-    sizes = np.bincount(labels, minlength=count)
-    rows = np.split(np.argsort(labels, kind="stable"), np.cumsum(sizes)[:-1])
-    classes = np.ceil(np.log2(np.maximum(sizes, 1)) / 1.5)
-    members = []
-    for size_class in np.unique(classes[sizes > 0]):
-        alike = np.flatnonzero((classes == size_class) & (sizes > 0))
-        padded = np.full((len(alike), sizes[alike].max()), len(labels), np.int32)
-        for row, k in zip(padded, alike, strict=True):
-            row[: sizes[k]] = rows[k]
-        members.append(padded)
+    members = [rows for _, rows in padded_groups(labels, np.arange(len(labels)), len(labels))]
     return Owners(labels=labels.astype(np.int32), members=tuple(members), count=count)  # type: ignore[arg-type]
 
 
@@ -152,10 +144,12 @@ def _namespace(arrays: Any) -> Any:
 
 def _spectra(xp: Any, matrices: Any, given_eps: float) -> tuple[Any, Any, Any, Any]:
     """Each S as diag(scale)·V·diag(values)·Vᵀ·diag(scale), and which values are not just rounding."""
-    diagonal = xp.abs(xp.linalg.diagonal(matrices))
-    largest = xp.max(diagonal, axis=-1, keepdims=True)
-    # A zero on the diagonal leaves the scale open; keep it clear of the others in case the row is not zero.
-    scale = xp.sqrt(xp.where(diagonal > 0, diagonal, xp.where(largest > 0, largest, 1)))
+    diagonal = xp.linalg.diagonal(matrices)
+    largest = xp.max(xp.abs(diagonal), axis=-1, keepdims=True)
+    # A row that should be zero often holds rounding from the others, which must not be scaled up.
+    faint = xp.max(xp.abs(matrices), axis=-1) <= max(16 * given_eps, 2e-13) * largest
+    stray = (diagonal <= 0) | (faint & xp.any((matrices != 0) & ~faint[..., None, :], axis=-1))
+    scale = xp.sqrt(xp.where(stray, xp.where(largest > 0, largest, 1), diagonal))
     values, vectors = xp.linalg.eigh((matrices + matrices.mT) / 2 / scale[..., None] / scale[..., None, :])
     relative = values / xp.maximum(values[..., -1:], 1)
     # Rounding in a computed penalty can reach well above eps, but then a gap sets it apart. The
@@ -189,12 +183,14 @@ def analyse(blocks: Sequence[Blocks], width: int) -> Penalties:
         valid = valid & _check_blocks(xp, block, matrices, scale, values, given_eps)
         root = xp.sqrt(xp.where(ranked, values, 1))[..., None]
         smallest = xp.min(xp.where(ranked, values, xp.inf), axis=-1, keepdims=True)
-        parts.append((
-            _spread(xp, root * vectors.mT * scale[:, None] * ranked[..., None], block.columns, width),
-            _spread(xp, vectors.mT / scale[:, None] / root, block.columns, width),
-            ranked.reshape(-1),
-            xp.broadcast_to(1 + values[:, -1:] / smallest, values.shape).reshape(-1),
-        ))  # fmt: skip
+        parts.append(
+            (
+                _spread(xp, root * vectors.mT * scale[:, None] * ranked[..., None], block.columns, width),
+                _spread(xp, vectors.mT / scale[:, None] / root, block.columns, width),
+                ranked.reshape(-1),
+                xp.broadcast_to(1 + values[:, -1:] / smallest, values.shape).reshape(-1),
+            )
+        )
     roots, directions, ranked, uncertainty = (xp.concatenate(part) for part in zip(*parts, strict=True))
     labels = np.concatenate([np.repeat(b.labels, b.columns.shape[1]) for b in blocks])
     columns = np.concatenate([b.columns.ravel() for b in blocks])

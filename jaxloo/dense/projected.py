@@ -1,14 +1,16 @@
 """The smoother that a basis and an engine make together."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 
+from ..folds import Folds, take
 from ..linalg import squares
 from ..smoother import RANGE_MARGIN, Hat, Predictor, Response, Smoother
 from ..tree import Tree, static
 from .basis import Basis, Projection
+from .blocks import solve_block
 from .engine import Engine, Shrinkage
 
 
@@ -24,6 +26,16 @@ class Model(Tree):
     def predict_own_rows(self, parameters: Any) -> Array:
         raise NotImplementedError
 
+    def coefficient_weights(self, hat: "ProjectedHat") -> Array | None:
+        return None
+
+    def shared(self, hat: "ProjectedHat") -> Any:
+        return None
+
+    def response_to(self, change: Self, hat: "ProjectedHat") -> tuple[Array | None, Array | None]:
+        """A and S, each None if zero, such that `change` adds (I − H)ABᵀ + BAᵀ(I − H)ᵀ + BSBᵀ to HW⁻¹."""
+        raise NotImplementedError
+
 
 class ProjectedHat(Hat):
     """I − H is the identity outside the basis, zero on its free part, and N on its penalised part."""
@@ -31,6 +43,8 @@ class ProjectedHat(Hat):
     basis: Basis
     model: Model
     shrinkage: Shrinkage
+    log_lam: Array
+    intercept: bool = static()
 
     @property
     def projection(self) -> Projection:
@@ -67,14 +81,34 @@ class ProjectedHat(Hat):
         z_free = z_free.at[:1].add(level)
         return z_free.T @ z_free + z.T @ kept, z_free.T @ z_free + kept.T @ kept
 
+    def log_determinant(self) -> tuple[Array, Array]:
+        return self.shrinkage.log_determinant(), self.weights.count - self.basis.free_df
+
+    def kept(self, z: Array) -> Array:
+        """H on coordinates in the whole basis."""
+        q = self.basis.free.shape[1]
+        return jnp.concatenate([z[:q], self.shrinkage.kept(z[q:])])
+
+    def fold_residuals(self, folds: Folds) -> tuple[Array, Array]:
+        e = self.residuals()
+        return folds.each(lambda rows: solve_block(self, rows, take(e, rows)), self.basis.width)
+
     def parameters(self) -> Any:
         return self.model.parameters(self)
+
+    def coefficient_weights(self) -> Array | None:
+        return self.model.coefficient_weights(self)
+
+    def shared(self) -> Any:
+        return self.model.shared(self)
 
     def fitted(self) -> Array:
         if not self.weights.given:
             return super().fitted()
         # A row of weight zero may lie outside the span of the others.
-        return jnp.where(self.weights.counted[:, None], super().fitted(), self.model.predict_own_rows(self.parameters()))
+        return jnp.where(
+            self.weights.counted[:, None], super().fitted(), self.model.predict_own_rows(self.parameters())
+        )
 
 
 class Projected(Smoother):
@@ -85,9 +119,14 @@ class Projected(Smoother):
 
     def at(self, log_lam: Array) -> ProjectedHat:
         return ProjectedHat(
-            weights=self.weights, response=self.response, basis=self.basis, model=self.model,
+            weights=self.weights,
+            response=self.response,
+            basis=self.basis,
+            model=self.model,
             shrinkage=self.engine.at(log_lam),
-        )  # fmt: skip
+            log_lam=log_lam,
+            intercept=self.intercept,
+        )
 
     def log_lam_range(self) -> tuple[Array, Array]:
         return self.engine.low - self.basis.low_margin(self.response.summary), self.engine.high + RANGE_MARGIN
@@ -103,6 +142,15 @@ class Projected(Smoother):
 
     def quadratic(self, log_lam: Array) -> Smoother:
         return self.replace(engine=self.engine.quadratic(log_lam))
+
+    @property
+    def holds_data_constant(self) -> bool:
+        return True
+
+    def first_order(self, change: Self) -> Smoother:
+        from .first_order import first_order
+
+        return first_order(self, change)
 
     @property
     def step_cost(self) -> float:

@@ -103,6 +103,15 @@ class Reduced(Engine):
             factors = factors.replace(W1=factors.W1 * jnp.where(amplification > FLOAT32_CONDITION_LIMIT, jnp.nan, 1))
         return Factorised(engine=self, factors=factors, log_lam=bounded, floored=jnp.any(bounded > log_lam))
 
+    def penalty_log_determinant(self, log_lam: Array) -> Array | float:
+        if self.dual:
+            return 0.0
+        log_scale = log_lam[self.owners.labels] + self.log_unit
+        if self.stack.bottom is None:
+            return jnp.sum(log_scale)
+        nothing = jnp.zeros((0, self.stack.bottom.shape[1]), log_lam.dtype)
+        return -2 * orthonormalised(self.stack.replace(top=nothing, top_gram=nothing.T @ nothing), log_scale).log_det_T
+
     def survey(self, log_lam: Array) -> Engine:
         from .nearby import along_axes
 
@@ -162,6 +171,17 @@ class Factorised(Shrinkage):
             return jnp.exp(-self.log_lam / 2)[self.engine.owners.labels, None] * (self.factors.W2 @ inner)
         return self.factors.T @ inner / self.engine.unit[:, None]
 
+    def solve(self, v: Array) -> Array:
+        W2, T, unit = self.factors.W2, self.factors.T, self.engine.unit
+        if unit is not None:
+            return T @ (T.T @ (v / unit[:, None])) / unit[:, None]
+        root = jnp.exp(-self.log_lam / 2)[self.engine.owners.labels, None]
+        return root * (root * v - W2 @ (W2.T @ (root * v)))
+
+    def log_determinant(self) -> Array:
+        value = 2 * self.factors.log_det_T + self.engine.penalty_log_determinant(self.log_lam)
+        return jnp.where(self.floored, -jnp.inf, value)
+
     def resolution(self) -> Array:
         return jnp.where(self.floored, eps(self.log_lam), 0)
 
@@ -180,9 +200,15 @@ def by_penalty(owners: Owners, logs: Array) -> tuple[Array, Array]:
 
 
 def reduced(
-    R: Array, alive: Array, owners: Owners, overlap: Array | None, reach: Array, resistance: Array, condition: Array,
+    R: Array,
+    alive: Array,
+    owners: Owners,
+    overlap: Array | None,
+    reach: Array,
+    resistance: Array,
+    condition: Array,
     dual: bool,
-) -> Reduced:  # fmt: skip
+) -> Reduced:
     """For each row of the penalties' roots, `reach` and `resistance` bound s and 1/s from above."""
     smallest, high = by_penalty(owners, 2 * jnp.log(reach))
     low = jnp.fmin(-by_penalty(owners, 2 * jnp.log(resistance))[1], smallest)
@@ -202,6 +228,14 @@ def reduced(
             bottom, log_unit = divide(overlap / unit, size[:, None]), 2 * jnp.log(size)
         stack = Stack(top=top, top_gram=top.T @ top, bottom=bottom)
     return Reduced(
-        low=low, high=high, stack=lax.stop_gradient(stack), owners=owners, alive=alive, log_unit=log_unit, unit=unit,
-        smallest=smallest, condition=condition, dual=dual,
-    )  # fmt: skip
+        low=low,
+        high=high,
+        stack=lax.stop_gradient(stack),
+        owners=owners,
+        alive=alive,
+        log_unit=log_unit,
+        unit=unit,
+        smallest=smallest,
+        condition=condition,
+        dual=dual,
+    )

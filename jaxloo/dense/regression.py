@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,50 +9,13 @@ from jax import Array, lax
 from .. import inputs
 from ..float32 import check_not_flattened, not_flattened
 from ..precision import USE_FLOAT64, cast, immediately, jit, prepare
-from ..smoother import Predictor, Response, Smoother, Weights, observe, weigh
-from ..tree import is_concrete, static
+from ..smoother import Response, Smoother, Weights, observe, weigh
+from ..tree import is_concrete
 from .factorise import Factorisation, factorise
-from .orthonormal import Centre
+from .linear import Linear
 from .penalties import Blocks, Penalties, analyse, owners_of, read_penalties
-from .projected import Model, Projected, ProjectedHat
+from .projected import Projected
 from .reduced import FLOAT32_CONDITION_LIMIT
-from .standard_form import Coefficients
-
-
-class LinearPredictor(Predictor):
-    centre: Centre
-    names: inputs.Names = static()
-
-    def read(self, new: Any) -> Any:
-        return inputs.read_new_rows(new, self.centre.origin.shape[-1], self.names)
-
-    def predict(self, parameters: Any, new: Array) -> Array:
-        return self.centre(new.astype(self.centre.origin.dtype)) @ parameters["coef"] + parameters["level"]
-
-    def coef(self, parameters: Any) -> Array:
-        return parameters["coef"]
-
-    def intercept(self, parameters: Any) -> Array:
-        return parameters["intercept"]
-
-
-class Regression(Model):
-    X: Array
-    blocks: tuple[Blocks, ...]
-    centre: Centre
-    coefficients: Coefficients
-    names: inputs.Names = static()
-
-    def predictor(self) -> LinearPredictor:
-        return LinearPredictor(centre=self.centre, names=self.names)
-
-    def parameters(self, hat: ProjectedHat) -> dict[str, Array]:
-        p = hat.projection
-        coef = self.coefficients(p.z_free, hat.shrinkage.gamma(p.z))
-        return {"coef": coef, "level": p.level, "intercept": p.level - (self.centre.origin + self.centre.offset) @ coef}
-
-    def predict_own_rows(self, parameters: Any) -> Array:
-        return self.predictor().predict(parameters, self.X)
 
 
 def ols(X: Any, y: Any, *, weights: Any = None, intercept: bool = True) -> Smoother:
@@ -115,21 +77,35 @@ def _read_data(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
 
 
 def regression(
-    X: Any, y: Any, weights: Any, intercept: bool, penalties: Penalties, blocks: tuple[Blocks, ...],
-    penalty_shape: tuple[int, ...], names: inputs.Names,
-) -> Projected:  # fmt: skip
+    X: Any,
+    y: Any,
+    weights: Any,
+    intercept: bool,
+    penalties: Penalties,
+    blocks: tuple[Blocks, ...],
+    penalty_shape: tuple[int, ...],
+    names: inputs.Names,
+    dtype: Any = None,
+) -> Projected:
     """The smoother, from checked inputs."""
-    intercept, dtype = inputs.check_flag("intercept", intercept), inputs.float_type(X, y, weights=weights)
+    intercept, dtype = inputs.check_flag("intercept", intercept), dtype or inputs.float_type(X, y, weights=weights)
     X, y, weights = (inputs.own(array, dtype) for array in (X, y, weights))
     row_weights = prepare(weigh, weights, rows=len(X), dtype=dtype)
     check_not_flattened({"X": X, "y": y}, row_weights, names)
     found = prepare(_factorise, X, row_weights, penalties, intercept=intercept)
     response, valid = prepare(_respond, X, y, row_weights, found, penalties.valid, intercept=intercept)
-    model = Regression(X=X, blocks=blocks, centre=found.centre, coefficients=found.coefficients, names=names)
+    model = Linear(X=X, blocks=blocks, centre=found.centre, coefficients=found.coefficients, names=names)
     smoother = Projected(
-        weights=row_weights, response=response, valid=valid, one_target=y.ndim == 1, penalty_shape=penalty_shape,
-        basis=found.basis, engine=found.engine, model=model, intercept=intercept,
-    )  # fmt: skip
+        weights=row_weights,
+        response=response,
+        valid=valid,
+        one_target=y.ndim == 1,
+        penalty_shape=penalty_shape,
+        basis=found.basis,
+        engine=found.engine,
+        model=model,
+        intercept=intercept,
+    )
     with immediately():
         return cast(smoother, dtype) if found.condition.dtype != dtype and is_concrete(found) else smoother
 
@@ -160,4 +136,4 @@ def _respond(
     valid = valid & observed & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.isfinite(jnp.sum(X - X))
     if found.condition.dtype == jnp.float32:
         valid &= (found.condition <= FLOAT32_CONDITION_LIMIT) & not_flattened((X, response.y), weights)
-    return response.replace(summary=summary), jax.numpy.asarray(valid)
+    return response.replace(summary=summary), valid

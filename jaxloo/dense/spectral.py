@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..linalg import divide
+from ..linalg import divide, negligible
 from .engine import Engine, Shrinkage, weighted_squares
 
 
@@ -20,11 +20,12 @@ class Spectral(Engine):
         log_lam = log_lam[0] if len(log_lam) else -jnp.inf
         visible = self.log_s2 > -jnp.inf
         ratio = jnp.where(visible, log_lam - jnp.where(visible, self.log_s2, 0), jnp.inf)
-        return Filter(engine=self, log_ratio=ratio)
+        return Filter(engine=self, log_lam=jnp.asarray(log_lam, ratio.dtype), log_ratio=ratio)
 
 
 class Filter(Shrinkage):
     engine: Spectral
+    log_lam: Array
     log_ratio: Array  # log(λ/s²)
 
     @property
@@ -54,8 +55,23 @@ class Filter(Shrinkage):
         return weighted_squares(rows, self.keeping)
 
     def gamma(self, z: Array) -> Array:
-        kept = self.kept(z) if self.engine.mix is None else self.engine.mix @ self.kept(z)
-        return (kept.T @ self.engine.right).T
+        return self._from_basis(self.kept(z))
+
+    def _from_basis(self, z: Array) -> Array:
+        return ((z if self.engine.mix is None else self.engine.mix @ z).T @ self.engine.right).T
+
+    def solve(self, v: Array) -> Array:
+        engine = self.engine
+        z = engine.right @ v if engine.mix is None else engine.mix.T @ (engine.right @ v)
+        unseen = v - self._from_basis(jnp.exp(engine.log_s2)[:, None] * z)
+        has_null_space = (jnp.sum(engine.alive) < len(v)) & (self.log_lam > -jnp.inf)
+        return self.gamma(z) + unseen * jnp.exp(-jnp.where(has_null_space, self.log_lam, jnp.inf))
+
+    def log_determinant(self) -> Array:
+        return -jnp.sum(jax.nn.softplus(-self.log_ratio))
+
+    def resolution(self) -> Array:
+        return jnp.where(self.log_lam == -jnp.inf, negligible(self.log_lam), 0)
 
 
 @jax.custom_jvp

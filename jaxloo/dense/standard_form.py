@@ -1,5 +1,7 @@
 """Removing the unpenalised directions, which leaves ‖z − Rγ‖² + penalties on γ alone."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -23,6 +25,14 @@ class Coefficients(Tree):
             return beta
         return beta + self.free @ (z_free[len(z_free) - len(self.coupling) :] - self.coupling @ gamma)
 
+    def inverse(self, solve: Callable[[Array], Array], v: Array) -> Array:
+        """(XᵀWX + the penalties)⁻¹v, given the same for γ."""
+        on_gamma = v if self.penalised is None else self.penalised.T @ v
+        if self.free is None or self.coupling is None:
+            return self(v[:0], solve(on_gamma))
+        z_free = self.free.T @ v
+        return self(z_free, solve(on_gamma - self.coupling.T @ z_free))
+
 
 class StandardForm(Tree):
     to_free: Array  # from the centred rows to the free basis
@@ -37,9 +47,13 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
     R = qr.R if penalties.penalised is None else qr.R @ penalties.penalised
     if penalties.free is None or penalties.uncertainty is None or not penalties.free.size:
         return StandardForm(
-            to_free=qr.to_basis[:, :0], to_penalised=qr.to_basis, free_df=jnp.zeros((), int), R=R, alive=qr.alive,
+            to_free=qr.to_basis[:, :0],
+            to_penalised=qr.to_basis,
+            free_df=jnp.zeros((), int),
+            R=R,
+            alive=qr.alive,
             coefficients=Coefficients(penalised=penalties.penalised),
-        )  # fmt: skip
+        )
 
     # A free direction counts only if X moves along it by more than the error in the direction itself.
     # Otherwise the constant in a B-spline basis would pass for a second intercept.
@@ -51,8 +65,14 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
 
     alive = jnp.arange(len(R)) < jnp.sum(qr.alive) - free_df
     rest = jnp.roll(jnp.linalg.qr(u, mode="complete")[0], -free_df, axis=1) * alive
-    coefficients = Coefficients(penalised=penalties.penalised, free=directions @ divide(vt.T, s, seen), coupling=u.T @ R)
+    coefficients = Coefficients(
+        penalised=penalties.penalised, free=directions @ divide(vt.T, s, seen), coupling=u.T @ R
+    )
     return StandardForm(
-        to_free=qr.to_basis @ u, to_penalised=qr.to_basis @ rest, free_df=free_df, R=rest.T @ R, alive=alive,
+        to_free=qr.to_basis @ u,
+        to_penalised=qr.to_basis @ rest,
+        free_df=free_df,
+        R=rest.T @ R,
+        alive=alive,
         coefficients=coefficients,
-    )  # fmt: skip
+    )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from ..dispatch import map_chunks
 from ..precision import eps
 from ..tree import select
 from .newton import NEWTON, NewtonState
@@ -58,15 +59,32 @@ def derivatives(function: Scalar, x: Array) -> tuple[Array, Array, Array]:
     return value, gradient, hessian
 
 
+def differences(function: Scalar, x: Array, footprint: int) -> tuple[Array, Array, Array]:
+    """Value, gradient and Hessian in one variable, from three values."""
+    h = 0.005 if x.dtype == jnp.float64 else 0.25
+    below, value, above = map_chunks(function, x + jnp.array([[-h], [0], [h]], x.dtype), footprint=footprint)
+    return value, ((above - below) / (2 * h))[None], (((above - value) + (below - value)) / h**2)[None, None]
+
+
 def descend(
-    score: Scalar, model: Callable[[Array], Scalar], optimizer: Any, start: Array, box: Box, earlier: Descent,
+    score: Scalar,
+    second_order: Any,
+    optimizer: Any,
+    start: Array,
+    box: Box,
+    earlier: Descent,
     max_steps: int,
-) -> Descent:  # fmt: skip
-    """Descend from `start`. `model(x)` is a function with the score's value and two derivatives at x."""
+    flat: float = 1e-8,
+) -> Descent:
+    """Descend from `start`, until the slope of the score's log is below `flat`, or Newton's method converges.
+
+    That method takes the score's value, gradient and Hessian from `second_order(x)`.
+    """
+    flat = max(flat, 100 * eps(start))
     update = optax.with_extra_args_support(optimizer).update
 
     def newton_step(x: Array, state: Any, unit: Array) -> tuple[Point, Array, Any, Array, Array]:
-        value, gradient, hessian = derivatives(model(x), x)
+        value, gradient, hessian = second_order(x)
         updates, state = update(gradient, state, x, value=value, hessian=hessian, box=box)
         return Point(x, value, gradient), updates, state, unit, state.converged
 
@@ -82,12 +100,16 @@ def descend(
         blocked = ((x <= box[0]) & (gradient > 0)) | ((x >= box[1]) & (gradient < 0))
         slope = jnp.where(blocked, 0, gradient / jnp.hypot(value, unit))
         updates, state = update(slope, state, x, value=jnp.arcsinh(value / unit), grad=slope, value_fn=normalised)
-        return Point(x, value, gradient), updates, state, unit, jnp.max(jnp.abs(slope)) <= _flat(x)
+        # A line search stalls once rounding hides the gains, which is at about the root of the precision.
+        stalled = jnp.all(x + updates.astype(x.dtype) == x) & (jnp.max(jnp.abs(slope)) <= 100 * eps(x) ** 0.5)
+        return Point(x, value, gradient), updates, state, unit, (jnp.max(jnp.abs(slope)) <= flat) | stalled
 
     def step(carry: Any) -> Any:
         x, state, unit, found, _ = carry
         point, updates, state, unit, converged = (newton_step if optimizer is NEWTON else optax_step)(x, state, unit)
-        history = found.history and History(*(a.at[found.steps].set(b) for a, b in zip(found.history, point[:2], strict=True)))
+        history = found.history and History(
+            *(a.at[found.steps].set(b) for a, b in zip(found.history, point[:2], strict=True))
+        )
         # A stationary point that is no worse, up to rounding, is the better answer.
         slack = jnp.where(converged, 64 * eps(x) * jnp.abs(point.score), 0)
         better = point.score < found.best.score + slack
@@ -99,14 +121,12 @@ def descend(
 
     fresh = not_started(start, 0, False)._replace(steps=earlier.steps, history=earlier.history)
     carry = (start, optimizer.init(start), jnp.array(jnp.nan, start.dtype), fresh, jnp.array(False))
-    carry = jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), carry, carry if optimizer is NEWTON else jax.eval_shape(step, carry))
+    carry = jax.tree.map(
+        lambda a, b: jnp.asarray(a, b.dtype), carry, carry if optimizer is NEWTON else jax.eval_shape(step, carry)
+    )
     last, state, _, found, _ = lax.while_loop(lambda c: ~c[4] & (c[3].steps < max_steps), step, carry)
     if isinstance(state, NewtonState):
         # The step that showed convergence is too small to need checking, and doubles the digits.
         tiny = found.converged & (jnp.abs(last - state.params) < 0.1)
         found = found._replace(best=Point(jnp.where(tiny, last, state.params), state.value, state.gradient))
     return found
-
-
-def _flat(x: Array) -> float:
-    return 1e-8 if x.dtype == jnp.float64 else 1e-5

@@ -46,9 +46,15 @@ def _direction(gradient: Array, hessian: Array, free: Array) -> Array:
 
 
 def _update(
-    gradient: Array, state: NewtonState, params: Array, *, value: Array, hessian: Array, box: tuple[Array, Array],
+    gradient: Array,
+    state: NewtonState,
+    params: Array,
+    *,
+    value: Array,
+    hessian: Array,
+    box: tuple[Array, Array],
     **_: Any,
-) -> tuple[Array, NewtonState]:  # fmt: skip
+) -> tuple[Array, NewtonState]:
     low, high = box
     noise = 16 * eps(value) * jnp.abs(value)
     accepted = (value <= state.value + noise) & jnp.isfinite(value) & jnp.all(jnp.isfinite(hessian))
@@ -58,7 +64,9 @@ def _update(
     # On a plateau the objective is an exponential, where every Newton step has length 1.
     creeping = (direction * state.direction > 0.2) & (jnp.abs(direction) > 0.85 * jnp.abs(state.direction))
     stretch = jnp.where(creeping & (direction * gradient < 0), 2 * state.stretch, 1)
-    onwards = NewtonState(params, value, gradient, direction, stretch, jnp.minimum(2 * state.fraction, 1), state.converged)
+    onwards = NewtonState(
+        params, value, gradient, direction, stretch, jnp.minimum(2 * state.fraction, 1), state.converged
+    )
     stretched = jnp.any(state.stretch > 1)
     back = state._replace(stretch=jnp.ones_like(params), fraction=jnp.where(stretched, 1, 0.25) * state.fraction)
     state = select(accepted, onwards, back)

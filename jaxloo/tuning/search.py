@@ -1,20 +1,23 @@
 """Where to descend from, so that the lowest minimum is found and not just the nearest."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..dispatch import map_chunks
 from ..precision import eps
 from ..smoother import Smoother
 from ..tree import select
-from .descent import Box, Descent, Point, descend, not_started
+from .descent import Box, Descent, Point, derivatives, descend, differences, not_started
 
 Score = Callable[[Smoother, Array], Array]
 
+_MOST_RESTARTS = 24
 _COLLAPSE_SLOPE = 0.5  # a score that falls faster than √λ as λ → 0 is on its way to zero
 
 
@@ -28,20 +31,22 @@ class Search(NamedTuple):
     max_steps: int
     history: bool
 
-    def descend(self, start: Array, earlier: Descent, box: Box | None = None) -> Descent:
-        def model(x: Array) -> Callable[[Array], Array]:
-            nearby = self.smoother.quadratic(x)
-            return lambda x: self.score(nearby, x)
+    def descend(self, start: Array, earlier: Descent) -> Descent:
+        exact = functools.partial(self.score, self.smoother)
 
-        def exact(x: Array) -> Array:
-            return self.score(self.smoother, x)
+        def second_order(x: Array) -> tuple[Array, Array, Array]:
+            if self.smoother.by_differences and len(x) == 1:
+                return differences(exact, x, self.smoother.footprint)
+            return derivatives(functools.partial(self.score, self.smoother.quadratic(x)), x)
 
-        return descend(exact, model, self.optimizer, start, box or self.box, earlier, self.max_steps)
+        return descend(exact, second_order, self.optimizer, start, self.box, earlier, self.max_steps)
 
     def scan(self, smoother: Smoother, points: Array) -> Array:
         """Scores at points (..., k), with +inf where they are undefined."""
         footprint = smoother.footprint + smoother.response.y.size
-        scores = map_chunks(lambda x: self.score(smoother, x), points.reshape(-1, points.shape[-1]), footprint=footprint)
+        scores = map_chunks(
+            lambda x: self.score(smoother, x), points.reshape(-1, points.shape[-1]), footprint=footprint
+        )
         return jnp.where(jnp.isnan(scores), jnp.inf, scores).reshape(points.shape[:-1])
 
     def blank(self) -> Descent:
@@ -115,7 +120,7 @@ def _beats(new: Point, old: Point) -> Array:
 def many_penalties(search: Search) -> Descent:
     """Descend from the best common level. Then scan each penalty alone for other basins, and try those."""
     (low, high), k = search.box, len(search.box[0])
-    affordable = int(min(max(3e9 / (15 * search.smoother.step_cost), 0), 24))
+    affordable = int(min(max(3e9 / (15 * search.smoother.step_cost), 0), _MOST_RESTARTS))
     levels = jnp.linspace(0.0, 1.0, 24 if affordable else 8, dtype=low.dtype)[:, None]
     levels = levels if affordable else 0.25 + 0.5 * levels
     diagonal = low + levels * (high - low)
@@ -151,7 +156,9 @@ def many_penalties(search: Search) -> Descent:
         jump = (jnp.arange(k) == j) | ((scores < best.score) & improved)
         alone = jnp.sum(jump) == 1
         hop = jnp.where(jump, places, best.x)
-        start = jnp.where(jnp.isfinite(scores[j]) & (sure | (spent % 2 == 0)), hop, _shaken(best.x, first, search.box, spent))
+        start = jnp.where(
+            jnp.isfinite(scores[j]) & (sure | (spent % 2 == 0)), hop, _shaken(best.x, first, search.box, spent)
+        )
         tried = tried | (jump & alone & (sure | (spent % 2 == 0)))
         spent = spent + ~(sure & improved)
         go = jnp.isfinite(best.score) & ((spent <= affordable) | (sure & (spent <= affordable + 2)))
@@ -163,6 +170,6 @@ def many_penalties(search: Search) -> Descent:
 
 def _shaken(best: Array, centre: Array, box: Box, attempt: Array) -> Array:
     """A new start: some penalties as they are, the others scattered about the common level."""
-    keep_key, noise_key = jax.random.split(jax.random.fold_in(jax.random.key(0), attempt))
-    scattered = centre + 4 * jax.random.normal(noise_key, best.shape, best.dtype)
-    return jnp.clip(jnp.where(jax.random.bernoulli(keep_key, 0.4, best.shape), best, scattered), *box)
+    random, shape = np.random.default_rng(0), (_MOST_RESTARTS + 1, len(best))
+    keep, noise = jnp.asarray(random.random(shape) < 0.4), jnp.asarray(4 * random.normal(size=shape), best.dtype)
+    return jnp.clip(jnp.where(keep[attempt], best, centre + noise[attempt]), *box)

@@ -16,7 +16,8 @@ from ..objective import Criterion, Objective, read_objective
 from ..precision import answer, jit, narrowed
 from ..smoother import Smoother
 from ..tree import Tree
-from .descent import Box, History
+from .descent import Box, Descent, History
+from .implicit import at_optimum
 from .newton import NEWTON
 from .search import Search, from_start, many_penalties, one_penalty
 
@@ -77,47 +78,79 @@ def tune(
     """
     check_penalised(smoother, "tune")
     objective = read_objective(smoother, criterion, keywords)
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise TypeError(f"optimizer must be an optax GradientTransformation, as optax.adam(0.1) is, but is {optimizer!r}.")
     per_target = check_flag("per_target", per_target) and not smoother.one_target
     if init is not None:
         init = read_log_lam(smoother, init, "init")
         if init.ndim == 2 and not per_target:
             raise ValueError("init gives each target its own start, which needs per_target=True.")
-    options = (optimizer or NEWTON, check_count("max_steps", max_steps, 1), per_target, check_flag("history", history))
+    options = (
+        check_optimizer(optimizer) or NEWTON,
+        check_count("max_steps", max_steps, 1),
+        per_target,
+        check_flag("history", history),
+    )
     results = answer(smoother.dtype, lambda: _tune(smoother, objective, init, *options))
     return Tuned(**results, smoother=smoother)
 
 
+def check_optimizer(optimizer: Any) -> Any:
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(
+            f"optimizer must be an optax GradientTransformation such as optax.adam(0.1), but is {optimizer!r}."
+        )
+    return optimizer
+
+
 @jit("optimizer", "max_steps", "per_target", "history")
 def _tune(
-    smoother: Smoother, objective: Objective, init: Array | None, optimizer: Any, max_steps: int, per_target: bool,
+    smoother: Smoother,
+    objective: Objective,
+    init: Array | None,
+    optimizer: Any,
+    max_steps: int,
+    per_target: bool,
     history: bool,
-) -> dict[str, Any]:  # fmt: skip
+) -> dict[str, Any]:
     smoother, objective = narrowed((smoother, objective))
     init = None if init is None else lax.stop_gradient(init.astype(smoother.dtype))
     box = search_range(smoother)
-    optimum = functools.partial(_optimum, objective, box, optimizer, max_steps, history)
+
+    def one(smoother: Smoother, init: Array | None) -> dict[str, Any]:
+        return report(smoother, objective, optimum(smoother, objective, init, box, optimizer, max_steps, history), box)
+
     if not per_target:
-        return optimum(smoother, init)
+        return one(smoother, init)
     starts = None if init is None else jnp.broadcast_to(init, (smoother.response.y.shape[1], smoother.penalty_count))
-    results = map_targets(optimum, smoother, starts, footprint=8 * smoother.footprint)
+    results = map_targets(one, smoother, starts, footprint=8 * smoother.footprint)
     if history:
         results["history"] = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 1), results["history"])
     return results
 
 
-def _optimum(
-    objective: Objective, box: Box, optimizer: Any, max_steps: int, history: bool, smoother: Smoother, init: Array | None
-) -> dict[str, Any]:
-    constant, fixed = lax.stop_gradient((smoother, objective))
-    search = Search(constant, lambda s, x: jnp.mean(fixed(s, x)), box, optimizer, max_steps, history)
+def optimum(
+    smoother: Smoother,
+    objective: Objective,
+    init: Array | None,
+    box: Box,
+    optimizer: Any,
+    max_steps: int,
+    history: bool,
+) -> Descent:
+    smoother, objective = lax.stop_gradient((smoother, objective))
+    search = Search(smoother, lambda s, x: jnp.mean(objective(s, x)), box, optimizer, max_steps, history)
     if init is not None:
-        found = from_start(search, init)
-    else:
-        found = (one_penalty if smoother.penalty_count == 1 else many_penalties)(search)
+        return lax.stop_gradient(from_start(search, init))
+    return lax.stop_gradient((one_penalty if smoother.penalty_count == 1 else many_penalties)(search))
+
+
+def report(smoother: Smoother, objective: Objective, found: Descent, box: Box, implicit: bool = True) -> dict[str, Any]:
+    """The fields of a `Tuned`."""
     log_lam = jnp.where(smoother.valid, found.best.x, jnp.nan)
     at_bound = (log_lam >= box[1] - 1).astype(jnp.int32) - (log_lam <= box[0] + 1)
+    if implicit:
+        log_lam = at_optimum(
+            lambda pair, x: jnp.mean(pair[1](pair[0], x)), (smoother, objective), log_lam, at_bound == 0
+        )
     shaped = functools.partial(user_shape, smoother)
     return {
         "log_lam": shaped(log_lam),

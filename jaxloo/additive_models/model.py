@@ -1,0 +1,213 @@
+"""`additive`, and what its fit reports."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .. import inputs
+from ..axis import Axis, read_axis
+from ..dense.linear import Linear
+from ..dense.orthonormal import Centre
+from ..dense.penalties import Penalties, analyse, owners_of, read_penalties
+from ..dense.projected import ProjectedHat
+from ..dense.regression import regression
+from ..fitting import Fit
+from ..float32 import check_not_flattened
+from ..precision import answer, jit, narrowed, prepare
+from ..smoother import Predictor, Smoother, Weights, weigh
+from ..tree import is_concrete, static
+from .design import Columns, Design, Layout, design_for, key, lay_out
+from .table import codes_of, column_of, levels_of, read_table
+from .terms import Factor, Slope, Smooth, Term
+
+
+class Partial(NamedTuple):
+    """A term's contribution to the prediction, centred on the data, and its pointwise standard error."""
+
+    effect: Array
+    standard_error: Array
+
+
+class AdditiveFit(Fit):
+    """A `Fit` that also reports on each term. The prediction is `.intercept` plus the terms' partial effects."""
+
+    predictor: "AdditivePredictor"
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The terms' names, such as "spline(age)"."""
+        return tuple(layout.term.name for layout in self.predictor.design.layouts)
+
+    @property
+    def term_df(self) -> dict[str, Array]:
+        """Each term's degrees of freedom. With 1 for the intercept, they add up to `.df`."""
+        return dict(zip(self.terms, self.shared["term_df"], strict=True))
+
+    def partial(self, term: Any, new: Any = None) -> Partial:
+        """A term's partial effect, with the Bayesian standard error that mgcv reports.
+
+        Args:
+            term: the term, its name, or its position among the terms.
+            new: data with the term's columns, or just the values if it has one. The default is the fit's own rows.
+        """
+        name = getattr(term, "name", term)
+        if name not in self.terms and not (isinstance(name, int) and 0 <= name < len(self.terms)):
+            raise ValueError(f"term must be one of {self.terms} or its position, but is {term!r}.")
+        index = name if isinstance(name, int) else self.terms.index(name)
+        columns = self.predictor.rows if new is None else self.predictor.read(new, only=index)
+        arrays = (self.predictor, self.parameters, self.shared["inverse"][index], columns)
+        return answer(self.fitted.dtype, lambda: _partial(*arrays, index))
+
+
+@jit("index")
+def _partial(predictor: "AdditivePredictor", parameters: Any, inverse: Array, columns: Columns, index: int) -> Partial:
+    predictor, parameters, inverse, columns = narrowed((predictor, parameters, inverse, columns))
+    layout, centre = predictor.design.layouts[index], predictor.centre
+    span = slice(layout.start, layout.stop)
+    X = (predictor.design.term(index, columns, inverse.dtype) - centre.origin[span]) - centre.offset[span]
+    spread = jnp.einsum("ij,jk...,ik->i...", X, inverse, X)
+    spread = spread[:, None] if spread.ndim < parameters["coef"].ndim else spread
+    return Partial(X @ parameters["coef"][span], jnp.sqrt(jnp.maximum(spread, 0) * parameters["variance"]))
+
+
+class AdditivePredictor(Predictor):
+    design: Design
+    centre: Centre
+    axes: dict[str, Axis]
+    rows: Columns
+    levels: tuple[tuple[Hashable, tuple[Any, ...]], ...] = static()
+    names: inputs.Names = static()
+
+    fit_type: ClassVar[Any] = AdditiveFit
+
+    def read(self, new: Any, only: int | None = None) -> Columns:
+        layouts = self.design.layouts if only is None else self.design.layouts[only : only + 1]
+        numeric, categorical = _columns_used([layout.term for layout in layouts])
+        used, frame = list(dict.fromkeys(numeric + categorical)), inputs.as_frame(new)
+        if len(used) == 1 and frame is None and not isinstance(new, Mapping) and np.ndim(new) == 1:
+            table = {used[0]: new}
+        else:
+            table = read_table("new", new)
+            if self.names is not None and frame is not None:  # a position means the column that stood there
+                table = {c: column_of("new", table, c if c in self.names else self.names[c]) for c in used}  # type: ignore[call-overload]
+        numbers = {key(c): self.axes[key(c)].measure(f"Column {c!r}", column_of("new", table, c)) for c in numeric}
+        codes = {key(c): codes_of(c, column_of("new", table, c), dict(self.levels)[c]) for c in categorical}
+        return _checked_columns("new", numbers, codes)
+
+    def predict(self, parameters: Any, new: Columns) -> Array:
+        return self.centre(self.design.matrix(new, self.centre.origin.dtype)) @ parameters["coef"] + parameters["level"]
+
+    def coef(self, parameters: Any) -> Array:
+        return parameters["coef"]
+
+    def intercept(self, parameters: Any) -> Array:
+        return parameters["level"]
+
+
+class Additive(Linear):
+    terms: AdditivePredictor
+
+    def predictor(self) -> AdditivePredictor:
+        return self.terms
+
+    def parameters(self, hat: ProjectedHat) -> dict[str, Array]:
+        return {**super().parameters(hat), "variance": hat.rss() / hat.residual_df()}
+
+    def shared(self, hat: ProjectedHat) -> dict[str, list[Array]]:
+        spans = [slice(layout.start, layout.stop) for layout in self.terms.design.layouts]
+        inverse = self.inverse(hat, jnp.eye(self.X.shape[1], dtype=self.X.dtype))
+        each = hat.weights.values @ (self.coefficient_weights(hat)[:, 1:] * self.centre(self.X))
+        return {"term_df": [jnp.sum(each[span]) for span in spans], "inverse": [inverse[span, span] for span in spans]}
+
+
+def _columns_used(terms: list[Term]) -> tuple[list[Hashable], list[Hashable]]:
+    numeric = [
+        c for t in terms if not isinstance(t, Factor) for c in (t.columns if isinstance(t, Smooth) else [t.column])
+    ]
+    categorical = [t.column if isinstance(t, Factor) else getattr(t, "by", None) for t in terms]
+    return list(dict.fromkeys(numeric)), list(dict.fromkeys(c for c in categorical if c is not None))
+
+
+def _checked_columns(name: str, numbers: dict[str, Any], codes: dict[str, Any]) -> Columns:
+    if len({len(column) for column in (*numbers.values(), *codes.values())}) > 1:
+        raise ValueError(f"The columns of {name} differ in length; give each one value a row.")
+    return Columns(numbers=numbers, codes=codes)
+
+
+def _read_terms(terms: Any) -> list[Term]:
+    listed = list(terms) if isinstance(terms, Iterable) else [terms]
+    if not listed or not all(isinstance(term, Term) for term in listed):
+        raise TypeError(f"terms must be a list made with jaxloo.spline, tensor, linear and factor, but is {terms!r}.")
+    factors = {term.column for term in listed if isinstance(term, Factor)}
+    listed += [Factor(column) for column in _columns_used(listed)[1] if column not in factors]
+    names = [term.name for term in listed]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise ValueError(f"terms lists {sorted(repeated)} more than once; keep one of each.")
+    return listed
+
+
+def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
+    """An additive model: an intercept plus the terms. Its fit is an `AdditiveFit`.
+
+    There is one λ for each penalty, in the order of the terms, then of a `by` factor's sorted levels,
+    then of a tensor's margins.
+
+    Args:
+        data: a pandas or Polars frame, a dict of columns or a 2-D array. Dates count in seconds.
+        y, weights: as for `ols`.
+        terms: a list made with `spline`, `tensor`, `linear` and `factor`.
+    """
+    terms, table = _read_terms(terms), read_table("data", data)
+    numeric, categorical = _columns_used(terms)
+    read = {key(c): read_axis(f"Column {c!r}", column_of("data", table, c)) for c in numeric}
+    listed = {term.column: term.levels for term in terms if isinstance(term, Factor)}
+    levels = {c: listed[c] or levels_of(c, column_of("data", table, c)) for c in categorical}
+    codes = {key(c): codes_of(c, column_of("data", table, c), levels[c]) for c in categorical}
+    columns = _checked_columns("data", {name: distances for name, (_, distances, _) in read.items()}, codes)
+    n = len(next(iter({**columns.numbers, **codes}.values())))
+    y, weights = inputs.read_response(y, weights, n, beside=data)
+    for column in {c for term in terms if isinstance(term, Smooth) for c in term.columns}:
+        x = columns.numbers[key(column)]
+        if is_concrete((x, weights)) and np.ptp(x if weights is None else x[np.asarray(weights) > 0]) == 0:
+            raise ValueError(f"Column {column!r} has only one distinct value, and a spline needs two; drop the term.")
+
+    layouts, penalty_list, penalty_names = lay_out(terms, levels)
+    width, dtype = layouts[-1].stop, inputs.float_type(*(given for _, _, given in read.values()), y, weights=weights)
+    if width == 0:
+        raise ValueError("terms holds only factors with one level, which leaves nothing to fit.")
+    inputs.check_memory(
+        f"A model matrix of shape {(n, width)}", 2 * n * width + 4 * min(n, width) ** 2, dtype, "Lower k."
+    )
+    row_weights = prepare(weigh, inputs.own(weights, dtype), rows=n, dtype=dtype)
+    check_not_flattened({f"Column {name}": given for name, (_, _, given) in read.items()}, row_weights)
+    columns = columns.replace(numbers={name: inputs.own(x, dtype) for name, x in columns.numbers.items()})
+    axes = {name: axis for name, (axis, _, _) in read.items()}
+    design, X = prepare(
+        _build, columns, {name: axis.origin for name, axis in axes.items()}, row_weights, layouts=layouts
+    )
+
+    blocks, shape = read_penalties(penalty_list, width, None) if penalty_list else ((), ())
+    penalties = analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1))
+    smoother = regression(X, y, weights, True, penalties, (), shape, None, dtype)
+    assert isinstance(smoother.model, Linear)
+    predictor = AdditivePredictor(
+        design=design,
+        centre=smoother.model.centre,
+        axes=axes,
+        rows=columns,
+        levels=tuple(levels.items()),
+        names=inputs.column_names(data),
+    )
+    model = Additive(**vars(smoother.model), terms=predictor)
+    return smoother.replace(model=model, penalty_shape=shape if blocks else None, penalty_names=penalty_names)
+
+
+@jit("layouts")
+def _build(
+    columns: Columns, origins: dict[str, Array], weights: Weights, layouts: tuple[Layout, ...]
+) -> tuple[Design, Array]:
+    design = design_for(layouts, columns, origins, weights.values)
+    return design, design.matrix(columns, weights.values.dtype)

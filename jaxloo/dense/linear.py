@@ -1,0 +1,114 @@
+"""Coefficients and predictions of a model that is linear in the columns of X."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..inputs import Names, read_new_rows
+from ..smoother import Predictor
+from ..tree import static
+from .first_order import FirstOrderHat
+from .orthonormal import Centre
+from .penalties import Blocks
+from .projected import Model, ProjectedHat
+from .standard_form import Coefficients
+
+
+class LinearPredictor(Predictor):
+    centre: Centre
+    names: Names = static()
+
+    def read(self, new: Any) -> Any:
+        return read_new_rows(new, self.centre.origin.shape[-1], self.names)
+
+    def predict(self, parameters: Any, new: Array) -> Array:
+        return self.centre(new.astype(self.centre.origin.dtype)) @ parameters["coef"] + parameters["level"]
+
+    def coef(self, parameters: Any) -> Array:
+        return parameters["coef"]
+
+    def intercept(self, parameters: Any) -> Array:
+        return parameters["intercept"]
+
+
+class Linear(Model):
+    """Below, X is centred, M = (XᵀWX + the penalties)⁻¹ and Z = XM, so that β = ZᵀWy."""
+
+    X: Array
+    blocks: tuple[Blocks, ...]
+    centre: Centre
+    coefficients: Coefficients
+    names: Names = static()
+
+    def predictor(self) -> Predictor:
+        return LinearPredictor(centre=self.centre, names=self.names)
+
+    def predict_own_rows(self, parameters: Any) -> Array:
+        return self.centre(self.X) @ parameters["coef"] + parameters["level"]
+
+    def parameters(self, hat: ProjectedHat) -> dict[str, Array]:
+        z, level = hat.projection, hat.projection.level
+        coef = self.coefficients(z.z_free, hat.shrinkage.gamma(z.z))
+        if isinstance(hat, FirstOrderHat):
+            w, dw, y = hat.exact.weights.values, hat.dw, hat.response.y - level
+            coef += (self._Z(hat) - hat.exact.model._Z(hat.exact)).T @ (w[:, None] * y)
+            coef += hat.exact.model._Z(hat.exact).T @ (dw[:, None] * y)
+            level += hat.intercept * (dw @ y / hat.weights.total - self._drift(hat) @ coef)
+        return {"coef": coef, "level": level, "intercept": level - (self.centre.origin + self.centre.offset) @ coef}
+
+    def coefficient_weights(self, hat: ProjectedHat) -> Array:
+        Z = self._Z(hat)
+        if not hat.intercept:
+            return Z
+        mean = self.centre.origin + self.centre.offset + (self._drift(hat) if isinstance(hat, FirstOrderHat) else 0)
+        return jnp.column_stack([1 / hat.weights.total - Z @ mean, Z])
+
+    def inverse(self, hat: ProjectedHat, v: Array) -> Array:
+        """Mv."""
+        solved = self.coefficients.inverse(hat.shrinkage.solve, v)
+        if not isinstance(hat, FirstOrderHat):
+            return solved
+        return solved - self.inverse(hat.exact, self._normal_change(hat, solved))
+
+    def _from_basis(self, hat: ProjectedHat) -> Array:
+        """L, with Z = BLᵀ."""
+        identity, q = jnp.eye(hat.basis.width, dtype=self.X.dtype), hat.basis.free.shape[1]
+        return self.coefficients(identity[:q], hat.shrinkage.gamma(identity[q:]))
+
+    def _Z(self, hat: ProjectedHat) -> Array:
+        Z = hat.basis.whole @ self._from_basis(hat).T
+        if not isinstance(hat, FirstOrderHat):
+            return Z
+        return Z + self.inverse(hat.exact, self._dX(hat).T - self._normal_change(hat, Z.T)).T
+
+    def _drift(self, hat: FirstOrderHat) -> Array:
+        """The change in the columns' means."""
+        moved = hat.dw @ self.centre(hat.exact.model.X)
+        moved += 0 if hat.change.X is None else hat.exact.weights.values @ hat.change.X
+        return hat.intercept * moved / hat.exact.weights.total
+
+    def _dX(self, hat: FirstOrderHat) -> Array:
+        return (jnp.zeros_like(self.X) if hat.change.X is None else hat.change.X) - self._drift(hat)
+
+    def _normal_change(self, hat: FirstOrderHat, v: Array) -> Array:
+        """The change in XᵀWX + the penalties, times v."""
+        X, dX, w = self.centre(hat.exact.model.X), self._dX(hat), hat.exact.weights.values[:, None]
+        product = jnp.linalg.multi_dot
+        moved = product([dX.T, w * X, v]) + product([X.T, w * dX + hat.dw[:, None] * X, v])
+        return moved + self._penalty_change(hat.change, hat.log_lam, v)
+
+    def _penalty_change(self, change: Self, log_lam: Array, v: Array) -> Array:
+        total = jnp.zeros_like(v)
+        for block, moved in zip(self.blocks, change.blocks, strict=True):
+            if moved.matrices is not None:
+                dS = jnp.exp(log_lam)[block.labels, None, None] * (moved.matrices + moved.matrices.mT) / 2
+                total = total.at[block.columns].add(dS.astype(v.dtype) @ v[block.columns])
+        return total
+
+    def response_to(self, change: Self, hat: ProjectedHat) -> tuple[Array | None, Array | None]:
+        L, penalties_move = self._from_basis(hat), any(block.matrices is not None for block in change.blocks)
+        return (
+            None if change.X is None else change.X @ L,
+            -L.T @ self._penalty_change(change, hat.log_lam, L) if penalties_move else None,
+        )

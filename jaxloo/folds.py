@@ -1,0 +1,108 @@
+"""Leaving out groups of rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .criteria import Loss, mean_loss, read_loss
+from .dispatch import check_smoother, evaluate, map_chunks
+from .grouping import padded_groups
+from .inputs import check_count, read_labels
+from .smoother import Smoother
+from .tree import Tree, static
+
+
+class Folds(Tree):
+    """Folds of like size are stacked, and padded with the row number n."""
+
+    labels: Array  # (n,): the fold in which each row is scored
+    dropped: tuple[Array, ...]  # (folds, size): the rows left out of each fit, buffers included
+    owners: tuple[Array, ...]  # (folds,): their labels
+    spans: tuple[int, ...] = static()  # the longest stretch of `Smoother.positions` that each stack covers
+    buffer: int = static()
+
+    def each(self, refit: Callable[..., tuple[Array, Array]], width: int, spans: bool = False) -> tuple[Array, Array]:
+        """Gather what `refit(rows)` gives, errors (size, targets) and where they are undefined, by row.
+
+        A refit holds `width` numbers a row. With `spans`, it also takes the span, and holds that many rows.
+        """
+        n, parts = len(self.labels), []
+        for dropped, owners, span in zip(self.dropped, self.owners, self.spans, strict=True):
+            size = span if spans else dropped.shape[1]
+            one = (lambda rows, span=span: refit(rows, span)) if spans else refit
+            errors, undefined = map_chunks(one, dropped, footprint=4 * size * width)
+            scored = jnp.where(take(self.labels, dropped) == owners[:, None], dropped, n)
+            undefined = jnp.broadcast_to(undefined.reshape(len(dropped), -1), dropped.shape)
+            parts.append((scored.ravel(), errors.reshape(dropped.size, -1), undefined.ravel()))
+        rows, errors, undefined = (jnp.concatenate(part) for part in zip(*parts, strict=True))
+        source = jnp.zeros(n, jnp.int32).at[rows].set(jnp.arange(len(rows), dtype=jnp.int32), mode="drop")
+        return errors[source], undefined[source]
+
+
+def take(array: Array, rows: Array) -> Array:
+    """`array[rows]`, with zeros for padding."""
+    return array.at[rows].get(mode="fill", fill_value=0)
+
+
+def read_folds(smoother: Smoother, folds: Any, buffer: Any) -> Folds:
+    check_smoother(smoother)
+    buffer, n = check_count("buffer", buffer, 0), len(smoother.response.y)
+    if isinstance(folds, Folds):
+        if buffer:
+            raise ValueError("buffer must be given beside folds: call tune(smoother, fold_cv, folds=..., buffer=...).")
+        return folds
+    levels, labels = read_labels("folds", folds, n)
+    if len(levels) < 2:
+        raise ValueError("folds has one label, which leaves nothing to fit on; give at least two.")
+    owners, rows = _with_buffer(labels, min(buffer, n))
+    dropped = padded_groups(owners, rows, n)
+    positions = smoother.positions()
+    spans = [n if positions is None else _longest_span(positions, stack) for _, stack in dropped]
+    return Folds(
+        labels=labels,
+        dropped=tuple(stack for _, stack in dropped),
+        owners=tuple(label for label, _ in dropped),
+        spans=tuple(spans),
+        buffer=buffer,
+    )  # type: ignore[arg-type]
+
+
+def _with_buffer(labels: np.ndarray, buffer: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every pair of a fold and a row that is left out of its fit."""
+    rows = np.argsort(labels, kind="stable")
+    owners, starts, stops = labels[rows], np.maximum(rows - buffer, 0), np.minimum(rows + buffer + 1, len(rows))
+    starts[1:] = np.where(owners[1:] == owners[:-1], np.maximum(starts[1:], stops[:-1]), starts[1:])
+    lengths = stops - starts
+    return np.repeat(owners, lengths), np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
+
+
+def _longest_span(positions: np.ndarray, dropped: np.ndarray) -> int:
+    places = positions[np.where(dropped < len(positions), dropped, dropped[:, :1])]
+    return int(np.max(np.ptp(places, axis=1))) + 1
+
+
+def fold_cv(
+    smoother: Smoother, log_lam: Any = None, folds: Any = None, buffer: int = 0, loss: Loss | None = None
+) -> Array:
+    """The weighted mean squared error of refitting without each fold: exact, and from one fit.
+
+    It is +inf if the rows outside some fold do not determine the predictions inside it.
+
+    Args:
+        folds: a label for each row, of any sortable type. Folds may differ in size.
+        buffer: also leave out, but do not score, this many rows before and after each row of a fold.
+            With `folds=np.arange(n)`, that is leave-one-out for a time series with correlated noise.
+        loss: as for `loo`.
+    """
+    if folds is None:
+        raise TypeError("fold_cv needs folds: a label for each row.")
+    return evaluate(_fold_cv, smoother, log_lam, (read_folds(smoother, folds, buffer), read_loss(loss)))
+
+
+def _fold_cv(smoother: Smoother, log_lam: Array, options: tuple[Folds, Loss]) -> Array:
+    folds, loss = options
+    errors, undefined = smoother.at(log_lam).fold_residuals(folds)
+    return smoother.shaped(mean_loss(smoother, loss(errors), undefined & smoother.weights.counted))

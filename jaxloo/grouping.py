@@ -1,0 +1,20 @@
+"""Groups of unequal size, as a few rectangular arrays."""
+
+import numpy as np
+
+
+def padded_groups(labels: np.ndarray, items: np.ndarray, padding: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Stacks of groups of like size: each stack's labels (groups,) and items (groups, size)."""
+    order = np.argsort(labels, kind="stable")
+    names, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
+    # Sizes within a factor of three share a stack, which bounds both the padding and the code compiled.
+    classes = np.floor(np.log(sizes.max(initial=1) / sizes) / np.log(3))
+    stacks = []
+    for size_class in np.unique(classes):
+        alike = classes == size_class
+        offsets = np.arange(sizes[alike].max())
+        members = items[order].take(starts[alike, None] + offsets, mode="clip")
+        stacks.append(
+            (names[alike].astype(np.int32), np.where(offsets < sizes[alike, None], members, padding).astype(np.int32))
+        )
+    return stacks

@@ -1,0 +1,65 @@
+"""Predicting between and beyond the rows of a smoothed series."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .. import inputs
+from ..axis import Axis
+from ..linalg import divide
+from ..smoother import Predictor
+from ..tree import is_concrete, static
+
+
+class Spline(Predictor):
+    """Its parameters are f, f′ and f″ at each row, in units where x spans 1."""
+
+    knots: Array  # in order, less the origin
+    span: Array
+    axis: Axis
+
+    def read(self, new: Any, derivative: int = 0) -> Any:
+        if inputs.check_count("derivative", derivative, 0) > 3:
+            raise ValueError(f"derivative must be 0, 1, 2 or 3, but is {derivative}.")
+        return self.axis.measure("new", new), np.arange(4) == derivative
+
+    def predict(self, parameters: Any, new: Any) -> Array:
+        x, chosen = new
+        x, (f, slope, bend), last = x.astype(self.knots.dtype), parameters, len(self.knots) - 1
+        right = jnp.searchsorted(self.knots, x, side="right")
+        left, inside = jnp.maximum(right - 1, 0), ((right > 0) & (right <= last))[:, None]
+        t, gap = ((a - self.knots[left])[:, None] / self.span for a in (x, self.knots[jnp.minimum(right, last)]))
+        f2 = jnp.where(inside, bend[left], 0)
+        f3 = divide(bend[jnp.minimum(right, last)] - f2, gap, inside)
+        value = f[left] + t * (slope[left] + t * (f2 / 2 + t * f3 / 6))
+        derivatives = [value, slope[left] + t * (f2 + t * f3 / 2), f2 + t * f3, f3]
+        return jnp.select(list(chosen), [d / self.span**order for order, d in enumerate(derivatives)])
+
+
+class Grid(Predictor):
+    """Its parameters are f at each position."""
+
+    length: int = static()
+    order: int = static()
+
+    def read(self, new: Any) -> Any:
+        positions = inputs.read_numbers("new", new)
+        if positions.ndim != 1:
+            raise ValueError(f"new must be positions on the grid, of shape (rows,), but has shape {positions.shape}.")
+        inputs.check_finite("new", positions)
+        return np.asarray(positions, np.float64) if is_concrete(positions) else positions
+
+    def predict(self, parameters: Any, new: Array) -> Array:
+        """Linear between positions. Beyond them, what rows of weight zero would get: a polynomial."""
+        f, slopes = parameters
+        x, last = new.astype(f.dtype)[:, None], self.length - 1
+        left = jnp.clip(jnp.floor(x[:, 0]).astype(int), 0, max(last - 1, 0))
+        value = f[left] + (jnp.clip(x, 0, last) - left[:, None]) * (f[jnp.minimum(left + 1, last)] - f[left])
+        for end, steps in enumerate([jnp.minimum(x, 0), jnp.maximum(x - last, 0)]):
+            binomial: Any = 1.0
+            for j in range(1, self.order):
+                binomial = binomial * (steps - j + 1) / (j * self.length)
+                value += binomial * slopes[j - 1][end]
+        return value

@@ -1,0 +1,108 @@
+"""Tuning the parameters that a smoother is built from, together with log λ."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from ..criteria import check_penalised, gcv, search_range
+from ..dispatch import read_log_lam
+from ..inputs import check_count, check_flag, read_numbers
+from ..objective import Criterion, Objective, read_objective
+from ..precision import answer, cast, jit, narrowed
+from ..smoother import Smoother
+from .descent import History, descend, not_started
+from .newton import NEWTON
+from .tune import Tuned, check_optimizer, optimum, report
+
+_LBFGS = optax.lbfgs()
+_ROOM = 10.0  # the useful range of log λ moves with the parameters
+
+
+class TunedJointly(Tuned):
+    """A `Tuned` with the best `params` too. `.smoother` is built from them."""
+
+    params: Any
+
+
+def tune_jointly(
+    build: Callable[[Any], Smoother],
+    params: Any,
+    criterion: Criterion = gcv,
+    *,
+    optimizer: Any = None,
+    init: Any = None,
+    max_steps: int = 200,
+    history: bool = False,
+    **keywords: Any,
+) -> TunedJointly:
+    """Minimise a criterion over `params` and log λ together.
+
+    Args:
+        build: makes a smoother from `params`. It is traced, so pass the same function to compile once.
+        params: a pytree of starting values, all unconstrained; tune the log of a length scale.
+        optimizer: an optax `GradientTransformation`. The default is L-BFGS.
+        init: the log λ to start from. The default is the best one at the starting `params`.
+        criterion, max_steps, history: as for `tune`.
+    """
+    if not callable(build):
+        raise TypeError(f"build must be a function from params to a smoother, but is {build!r}.")
+    params = jax.tree.map(lambda leaf: read_numbers("params", leaf) * 1.0, params)
+    smoother = build(params)
+    check_penalised(smoother, "tune_jointly")
+    objective = read_objective(smoother, criterion, keywords)
+    init = None if init is None else read_log_lam(smoother, init, "init")
+    if np.ndim(init) == 2:
+        raise ValueError("init must be one log_lam for all targets; tune_jointly minimises their mean score.")
+    options = (
+        build,
+        check_optimizer(optimizer) or _LBFGS,
+        check_count("max_steps", max_steps, 1),
+        check_flag("history", history),
+    )
+    results = answer(smoother.dtype, lambda: _tune_jointly(smoother, params, objective, init, *options))
+    return TunedJointly(**results)
+
+
+@jit("build", "optimizer", "max_steps", "history")
+def _tune_jointly(
+    smoother: Smoother,
+    params: Any,
+    objective: Objective,
+    init: Array | None,
+    build: Callable[[Any], Smoother],
+    optimizer: Any,
+    max_steps: int,
+    history: bool,
+) -> dict[str, Any]:
+    smoother, objective = narrowed((smoother, objective))
+    (low, high), k = search_range(smoother), smoother.penalty_count
+    if init is None:
+        init = optimum(smoother, objective, None, (low, high), NEWTON, max_steps, False).best.x
+        # On a plateau λ would stay put while the parameters change.
+        init = jnp.clip(init, low + 0.2 * (high - low), high - 0.2 * (high - low))
+    flat, unravel = ravel_pytree(cast(params, smoother.dtype))
+    box = (
+        jnp.pad(low - _ROOM, (0, len(flat)), constant_values=-jnp.inf),
+        jnp.pad(high + _ROOM, (0, len(flat)), constant_values=jnp.inf),
+    )
+
+    def score(x: Array) -> Array:
+        return jnp.mean(objective(narrowed(build(unravel(x[k:]))), x[:k]))
+
+    start = jnp.clip(jnp.concatenate([init.astype(flat.dtype), flat]), *box)
+    found = descend(score, None, optimizer, start, box, not_started(start, max_steps, history), max_steps, flat=1e-5)
+    params = unravel(found.best.x[k:])
+    smoother = narrowed(build(params))
+    track = found.history and History(found.history.log_lam[:, :k], found.history.score)
+    found = found._replace(best=found.best._replace(x=found.best.x[:k]), history=track)
+    return {
+        **report(smoother, objective, found, search_range(smoother), implicit=False),
+        "smoother": smoother,
+        "params": params,
+    }

@@ -89,6 +89,13 @@ def map_targets(function: Callable[..., Any], smoother: Smoother, *each: Any, fo
     return map_chunks(one, responses, *each, footprint=footprint)
 
 
+def map_grid(function: Callable[[Array], Any], smoother: Smoother, log_lams: Array) -> Any:
+    """`function` at each point of a grid."""
+    footprint = smoother.footprint + smoother.response.y.size
+    # A small problem may be one of thousands under the caller's vmap, which multiplies the memory unseen.
+    return map_chunks(function, log_lams, footprint=footprint if footprint > 2**12 else _CHUNK_NUMBERS // 13)
+
+
 def map_chunks(function: Callable[..., Any], *stacks: Any, footprint: int) -> Any:
     """`vmap` in bounded memory, where one call holds `footprint` numbers."""
     length = len(jax.tree.leaves(stacks)[0])

@@ -234,6 +234,8 @@ def own(array: Any, dtype: Any) -> Any:
         return None
     if not is_concrete(array):
         return array.astype(jax.dtypes.canonicalize_dtype(dtype))
+    if isinstance(array, np.ndarray) and array.size < 2**15:
+        return np.array(array, dtype)  # `jit` moves a small array faster than `device_put` does
     with immediately():
         if isinstance(array, jax.Array):
             return array.astype(dtype)

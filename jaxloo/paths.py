@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from .criteria import Loss, check_penalised, df, gcv, loo, loo_error
-from .dispatch import map_chunks, read_log_lam, user_shape
+from .dispatch import map_grid, read_log_lam, user_shape
 from .objective import Criterion, Objective, read_objective
 from .precision import answer, jit, narrowed
 from .smoother import Smoother
@@ -38,7 +38,7 @@ def _path(smoother: Smoother, log_lams: Array, objective: Objective) -> Path:
     def point(log_lam: Array) -> tuple[Array, Array]:
         return objective(smoother, log_lam), df(smoother, user_shape(smoother, log_lam))
 
-    scores, dfs = map_chunks(point, log_lams, footprint=smoother.footprint + smoother.response.y.size)
+    scores, dfs = map_grid(point, smoother, log_lams)
     return Path(log_lams=user_shape(smoother, log_lams), scores=scores, df=dfs)
 
 

@@ -18,6 +18,7 @@ def _block_rows(arrays: tuple[Array, ...], width: int | None = None) -> tuple[in
     n, least = len(arrays[0]), 512 if width is None else 1
     width = width or max(a.size // max(len(a), 1) for a in arrays)
     count = max(1, n // max(least, _BLOCK_NUMBERS // max(width, 1)))
+    count = 1 if count < 6 else count
     # Blocks pay on a CPU; a GPU wants few, large products.
     count = count if jax.default_backend() == "cpu" else -(-count // 256)
     return count, -(-n // count)

@@ -1,8 +1,10 @@
 """The work that scripts/benchmark.py times. Each side takes the data and returns the call to time."""
 
+import functools
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -105,9 +107,7 @@ def ridge_cv(points, **options):
 
 
 def batched_paths(Xs, ys):
-    jax.config.update("jax_enable_x64", True)
-    paths = jax.jit(jax.vmap(lambda X, y: jl.path(jl.ridge(X, y), grid(50), jl.loo).scores.min()))
-    return lambda: paths(Xs, ys)
+    return jax.vmap(lambda X, y: jl.path(jl.ridge(X, y), grid(50), jl.loo).scores.min())(Xs, ys)
 
 
 def looped_ridge_cv(Xs, ys):
@@ -191,6 +191,109 @@ def tuned(*arguments, **options):
     return lambda X, y: lambda: jl.tune(jl.ridge(X, y), *arguments, **options).score
 
 
+def additive_rows(n, terms):
+    return lambda random: smooth_effects(random, n, terms)
+
+
+def tune_additive(k, criterion):
+    def ours(x, y):
+        terms = [jl.spline(j, k=k) for j in range(x.shape[1])]
+        return lambda: jl.tune(jl.additive(x, y, terms), criterion).score
+
+    return ours
+
+
+def mgcv_additive(k, function, method, score):
+    def peer(x, y):
+        terms = "+".join(f"s(X{j + 1}, bs='ps', k={k})" for j in range(x.shape[1]))
+        timed = f"fit <- {function}(y ~ {terms}, data = frame, method = '{method}')"
+        return in_r("frame <- data.frame(x, y)", timed, score, x=x, y=y)
+
+    return peer
+
+
+def rbf_rows(random):
+    X = random.normal(size=(3000, 5))
+    return X, np.sin(X[:, 0]) * X[:, 1] + 0.5 * random.normal(size=3000)
+
+
+def tune_kernel(X, y):
+    return lambda: jl.tune(jl.kernel_ridge(jl.rbf(X, length_scale=2.0), y), jl.loo).score
+
+
+def kernel_ridge_cv(X, y):
+    from himalaya.kernel_ridge import KernelRidgeCV
+
+    smoother = jl.kernel_ridge(jl.rbf(X, length_scale=2.0), y)
+    model = KernelRidgeCV(np.geomspace(1e-4, 1e2, 20), kernel="rbf", kernel_params={"gamma": 1 / 8})
+
+    def call():
+        start = time.perf_counter()
+        alpha = model.fit(X, y).best_alphas_[0]
+        seconds = time.perf_counter() - start
+        return Timed(jl.loo(smoother, np.log(alpha)), seconds)
+
+    return call
+
+
+def noisy_sine(n, regular=False):
+    def data(random):
+        x = np.linspace(0, 1, n) if regular else random.uniform(size=n)
+        return x, np.sin(12 * x) + random.normal(size=n)
+
+    return data
+
+
+def smooth_spline(x, y):
+    score = "mean((y - predict(fit, x)$y)^2) / (1 - fit$df / length(y))^2"
+    return in_r("", "fit <- smooth.spline(x, y, all.knots = TRUE)", score, x=x, y=y)
+
+
+def smooth_optimal(x, y):
+    from whittaker_eilers import WhittakerSmoother
+
+    def call():
+        found = WhittakerSmoother(1.0, 2, len(y)).smooth_optimal(y, break_serial_correlation=False)
+        return found.get_optimal().get_cross_validation_error() ** 2
+
+    return call
+
+
+def x64(ours):
+    """For rows that use JAX's transformations, which need the flag for float64."""
+
+    def with_flag(*data):
+        jax.config.update("jax_enable_x64", True)
+        return ours(*data)
+
+    return with_flag
+
+
+def jitted(function):
+    return x64(lambda *data: functools.partial(jax.jit(function), *data))
+
+
+def loo_of_data(X, y):
+    return jl.loo(jl.ridge(X, y), 3.0)
+
+
+def tuned_log_lam(X, y):
+    return jl.tune(jl.ridge(X, y), jl.loo).log_lam
+
+
+def tune_length_scales(X, y):
+    def build(log_scales):
+        return jl.kernel_ridge(jl.rbf(X[:500], length_scale=jax.numpy.exp(log_scales)), y[:500])
+
+    return lambda: jl.tune_jointly(build, np.zeros(X.shape[1]), jl.loo).score
+
+
+def of_ridge(function):
+    return lambda X, y: lambda: function(jl.ridge(X, y))
+
+
+MEDIUM = linear(20_000, 200)
+
 ROWS = {
     "tall": Row("LOO path, 50,000×500, 100 λ", linear(50_000, 500), loo_path(100), ridge_cv(100, gcv_mode="svd")),
     "tall-uneven": Row(
@@ -220,12 +323,74 @@ ROWS = {
         no_worse,
     ),
     "small": Row("LOO path, 442×10, 100 λ", linear(442, 10), loo_path(100), ridge_cv(100)),
-    "batch": Row("2,000 LOO paths of 200×20, 50 λ", linear(200, 20, batch=(2000,)), batched_paths, looped_ridge_cv),
+    "batch": Row(
+        "2,000 LOO paths of 200×20, 50 λ", linear(200, 20, batch=(2000,)), jitted(batched_paths), looped_ridge_cv
+    ),
     "penalties": Row(
         "GCV optimum, 50,000 rows, 20 P-splines of 20", p_splines(50_000, 20, 20), tune_blocks, magic, no_worse
     ),
     "many-penalties": Row("the same, 20,000 rows, 60 of 12", p_splines(20_000, 60, 12), tune_blocks, magic, no_worse),
     "groups": Row("LOO optimum, 3,000×600 in 12 groups", grouped, tune_groups, group_ridge_cv, no_worse),
+    "additive": Row(
+        "GCV optimum from raw columns, 50,000 rows, 20 P-splines of 20",
+        additive_rows(50_000, 20),
+        tune_additive(20, jl.gcv),
+        mgcv_additive(20, "bam", "GCV.Cp", "fit$gcv.ubre"),
+        no_worse,
+    ),
+    "additive-loo": Row(
+        "LOO optimum, 5,000 rows, 10 P-splines of 10",
+        additive_rows(5000, 10),
+        tune_additive(10, jl.loo),
+        mgcv_additive(10, "gam", "NCV", "mean((residuals(fit) / (1 - influence(fit)))^2)"),
+        no_worse,
+    ),
+    "kernel": Row("best λ, RBF kernel, 3,000 rows", rbf_rows, tune_kernel, kernel_ridge_cv, no_worse),
+    "spline": Row(
+        "GCV optimum, 1,000,000 points",
+        noisy_sine(10**6),
+        lambda x, y: lambda: jl.tune(jl.smoothing_spline(x, y)).score,
+        smooth_spline,
+        no_worse,
+    ),
+    "whittaker": Row(
+        "LOO optimum, 100,000 points",
+        noisy_sine(10**5, regular=True),
+        lambda x, y: lambda: jl.tune(jl.whittaker(y), jl.loo).score,
+        smooth_optimal,
+        no_worse,
+    ),
+    "local": Row(
+        "LOO optimum, local linear, 3,000 points",
+        noisy_sine(3000),
+        lambda x, y: lambda: jl.tune(jl.local_polynomial(x, y), jl.loo).score,
+    ),
+    "value": Row("one LOO score under jit, 20,000×200", MEDIUM, jitted(loo_of_data)),
+    "gradient": Row(
+        "its gradient in X and y", MEDIUM, jitted(lambda X, y: jax.grad(loo_of_data, (0, 1))(X, y)[0].sum())
+    ),
+    "implicit": Row(
+        "the gradient of the tuned log λ in X", MEDIUM, jitted(lambda X, y: jax.grad(tuned_log_lam)(X, y).sum())
+    ),
+    "folds": Row("10-fold optimum, 20,000×200", MEDIUM, tuned(jl.fold_cv, folds=np.arange(20_000) % 10)),
+    "buffer": Row("LOO optimum with a buffer of 2", MEDIUM, tuned(jl.fold_cv, folds=np.arange(20_000), buffer=2)),
+    "reml": Row("REML optimum", MEDIUM, tuned(jl.reml)),
+    "huber": Row("LOO optimum for Huber's loss", MEDIUM, tuned(jl.loo, loss=optax.huber_loss)),
+    "one-se": Row(
+        "the one-standard-error choice of 100 λ", MEDIUM, of_ridge(lambda s: jl.one_standard_error(s, grid(100)))
+    ),
+    "influence": Row("all deletion diagnostics", MEDIUM, of_ridge(lambda s: jl.influence(s, 3.0).cooks_distance.max())),
+    "hutchinson": Row(
+        "LOO optimum from 64 probes",
+        MEDIUM,
+        of_ridge(lambda s: jl.tune(jl.hutchinson(s, key=jax.random.key(0)), jl.loo).score),
+    ),
+    "jointly": Row("5 length scales and λ, 500 rows", rbf_rows, tune_length_scales),
+    "many-targets": Row(
+        "each target's GCV optimum, 1,000×100, 100,000 targets",
+        linear(1000, 100, targets=(100_000,)),
+        tuned(per_target=True),
+    ),
     "first-call": Row(
         "tune on 442×10, compilation included", linear(442, 10), tuned(), lbfgs_loop, lambda *_: (True, ""), True
     ),

@@ -103,6 +103,8 @@ class FirstOrderHat(ProjectedHat):
 
     def log_determinant(self) -> tuple[Array, Array]:
         value, contrasts = self.exact.log_determinant()
+        if not len(self.log_lam):
+            return value, contrasts
         B, w, alive = self.basis.penalised, self.exact.weights.values[:, None], self.basis.alive
         Y = self.Y[:, self.basis.free.shape[1] :]
         change = 2 * B.T @ (w * Y) + self.shrinkage.kept(B.T @ (self.dw[:, None] * B))

@@ -27,12 +27,10 @@ class Centre(Tree):
 
 
 def centre_of(rows: Array, w: Array, intercept: bool) -> Centre:
-    if not intercept:
-        zero = jnp.zeros(rows.shape[1], rows.dtype)
-        return Centre(origin=zero, offset=zero)
-    origin = rows[jnp.argmax(w)]
-    total = sum_rows(lambda w, block: jnp.sum(w[:, None] * (block - origin), axis=0), w, rows)
-    return Centre(origin=origin, offset=total / jnp.sum(w))
+    """Zero without an intercept. Either way, the offset of a column that is not finite is NaN."""
+    origin = rows[jnp.argmax(w)] * intercept
+    total = sum_rows(lambda w, block: w @ (block - origin), w, rows)
+    return Centre(origin=origin, offset=total / jnp.sum(w) * intercept)
 
 
 class Orthonormal(Tree):

@@ -77,7 +77,7 @@ class Penalties(Tree):
 
 
 def owners_of(labels: np.ndarray, count: int) -> Owners:
-    members = [rows for _, rows in padded_groups(labels, np.arange(len(labels)), len(labels))]
+    members = [rows for _, rows in padded_groups(labels, np.arange(len(labels)), len(labels))] if count > 1 else []
     return Owners(labels=labels.astype(np.int32), members=tuple(members), count=count)  # type: ignore[arg-type]
 
 

@@ -82,6 +82,8 @@ class ProjectedHat(Hat):
         return z_free.T @ z_free + z.T @ kept, z_free.T @ z_free + kept.T @ kept
 
     def log_determinant(self) -> tuple[Array, Array]:
+        if not len(self.log_lam):
+            return jnp.zeros((), self.log_lam.dtype), self.basis.outside_df
         return self.shrinkage.log_determinant(), self.weights.count - self.basis.free_df
 
     def kept(self, z: Array) -> Array:

@@ -133,7 +133,7 @@ def _respond(
     response, observed = observe(y, weights)
     constant = cast(lax.stop_gradient((response.y, weights)), found.condition.dtype)
     summary = found.basis.project(*constant, intercept).summary
-    valid = valid & observed & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.isfinite(jnp.sum(X - X))
+    valid = valid & observed & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.all(jnp.isfinite(found.centre.offset))
     if found.condition.dtype == jnp.float32:
         valid &= (found.condition <= FLOAT32_CONDITION_LIMIT) & not_flattened((X, response.y), weights)
     return response.replace(summary=summary), valid

@@ -61,9 +61,10 @@ def _update(
 
     free = ~(((params <= low) & (gradient > 0)) | ((params >= high) & (gradient < 0)))
     direction = _direction(gradient, hessian, free)
+    inwards = direction * (low + high - 2 * params) > 0
     # On a plateau the objective is an exponential, where every Newton step has length 1.
-    creeping = (direction * state.direction > 0.2) & (jnp.abs(direction) > 0.85 * jnp.abs(state.direction))
-    stretch = jnp.where(creeping & (direction * gradient < 0), 2 * state.stretch, 1)
+    creeping = (direction * state.direction > 0.5) & (jnp.abs(jnp.abs(direction) - 1) < 0.3) & ~inwards
+    stretch = jnp.where(creeping & (direction * gradient < 0), jnp.minimum(3 * state.stretch, 9), 1)
     onwards = NewtonState(
         params, value, gradient, direction, stretch, jnp.minimum(2 * state.fraction, 1), state.converged
     )
@@ -79,7 +80,7 @@ def _update(
     # One penalty is located by its step alone. Several have valleys too flat for that to be worth it.
     worthwhile = max(1e-10, 2 * eps(value)) if len(params) > 1 else 1e-4 * eps(value)
     gain = jnp.sum(jnp.abs(state.gradient * (target - state.params)))
-    leaving_plateau = jnp.any((jnp.abs(step) > 0.3) & (step * (low + high - 2 * state.params) > 0) & accepted)
+    leaving_plateau = accepted & jnp.any(inwards & (jnp.abs(step) > 0.3))
     settled = (gain <= worthwhile * jnp.abs(state.value)) & ~(leaving_plateau & (gain > noise / 16))
     converged = settled | (jnp.max(jnp.abs(target - state.params)) <= eps(value) ** (1 / 3))
     return target - params, state._replace(converged=converged & jnp.isfinite(state.value))

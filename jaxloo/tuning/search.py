@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..dispatch import map_chunks
+from ..dispatch import map_grid
 from ..precision import eps
 from ..smoother import Smoother
 from ..tree import select
@@ -28,7 +28,7 @@ class Search(NamedTuple):
     score: Score
     box: Box
     optimizer: Any
-    max_steps: int
+    max_steps: Any
     history: bool
 
     def descend(self, start: Array, earlier: Descent) -> Descent:
@@ -43,10 +43,7 @@ class Search(NamedTuple):
 
     def scan(self, smoother: Smoother, points: Array) -> Array:
         """Scores at points (..., k), with +inf where they are undefined."""
-        footprint = smoother.footprint + smoother.response.y.size
-        scores = map_chunks(
-            lambda x: self.score(smoother, x), points.reshape(-1, points.shape[-1]), footprint=footprint
-        )
+        scores = map_grid(functools.partial(self.score, smoother), smoother, points.reshape(-1, points.shape[-1]))
         return jnp.where(jnp.isnan(scores), jnp.inf, scores).reshape(points.shape[:-1])
 
     def blank(self) -> Descent:
@@ -60,6 +57,14 @@ def from_start(search: Search, start: Array) -> Descent:
 def _neighbours(scores: Array) -> tuple[Array, Array]:
     padded = jnp.pad(scores, [(0, 0)] * (scores.ndim - 1) + [(1, 1)], constant_values=jnp.inf)
     return padded[..., :-2], padded[..., 2:]
+
+
+def _vertices(scores: Array) -> tuple[Array, Array]:
+    """The parabola through each point and its neighbours: its vertex, in grid steps, and its second difference."""
+    before, after = _neighbours(scores)
+    bend = before - 2 * scores + after
+    curved = jnp.isfinite(bend) & (bend > 0)
+    return jnp.where(curved, (before - after) / (2 * bend), 0), jnp.where(curved, bend, 0)
 
 
 def _minima(scores: Array, spacing: Array) -> Array:
@@ -81,11 +86,8 @@ def one_penalty(search: Search) -> Descent:
     grid = jnp.linspace(low, high, search.smoother.scan_points, dtype=low.dtype)
     spacing = grid[1, 0] - grid[0, 0]
     scores = search.scan(search.smoother.survey((low + high) / 2), grid)
-    before, after = _neighbours(scores)
-    bend = before - 2 * scores + after
-    curved = jnp.isfinite(bend) & (bend > 0)
-    starts = grid + jnp.where(curved, spacing * (before - after) / (2 * bend), 0)[:, None]
-    hopes = jnp.where(_minima(scores, spacing), scores - jnp.where(curved, bend / 4, 0), jnp.inf)
+    shift, bend = _vertices(scores)
+    starts, hopes = grid + spacing * shift[:, None], jnp.where(_minima(scores, spacing), scores - bend / 4, jnp.inf)
     # A plateau's rounding makes many minima, none of them worth a second descent.
     margin = 1e3 * eps(scores) * jnp.abs(jnp.min(scores))
 
@@ -117,55 +119,67 @@ def _beats(new: Point, old: Point) -> Array:
     return jnp.where(comparable, lower, _collapsed(old))
 
 
+class _Progress(NamedTuple):
+    found: Descent
+    tried: Array  # (k,): axes whose other basin led to nothing better
+    spent: Array  # attempts that were not sure to gain
+    improved: Array  # by the last attempt
+    going: Array
+
+
 def many_penalties(search: Search) -> Descent:
-    """Descend from the best common level. Then scan each penalty alone for other basins, and try those."""
+    """Start from the best common level. Then alternate: scan each penalty alone, and descend from what that finds.
+
+    Where the scans promise nothing, a small problem goes on to try higher basins and scattered starts.
+    """
     (low, high), k = search.box, len(search.box[0])
-    affordable = int(min(max(3e9 / (15 * search.smoother.step_cost), 0), _MOST_RESTARTS))
-    levels = jnp.linspace(0.0, 1.0, 24 if affordable else 8, dtype=low.dtype)[:, None]
-    levels = levels if affordable else 0.25 + 0.5 * levels
-    diagonal = low + levels * (high - low)
+    affordable = int(min(2e8 / search.smoother.step_cost, _MOST_RESTARTS))
+    levels = np.linspace(0, 1, 24) if affordable else np.linspace(0.4, 0.7, 3)
+    diagonal = low + levels[:, None].astype(low.dtype) * (high - low)
     scores = search.scan(search.smoother, diagonal)
     chosen = jnp.argmin(jnp.where(_minima(scores, jnp.mean(diagonal[1] - diagonal[0])), scores, jnp.inf))
     # The ends are plateaus, where a descent learns little about any one penalty.
-    first = jnp.clip(diagonal[chosen], low + 0.25 * (high - low), high - 0.25 * (high - low))
+    inner = low + 0.2 * (high - low), high - 0.2 * (high - low)
+    common = jnp.clip(diagonal[chosen], *inner)
 
-    points = 32 if k <= 100 else 12
-    grid = jnp.linspace(low, high, points, dtype=low.dtype).T
-    on_axis = jnp.eye(k, dtype=bool)[:, None, :]
+    grid = jnp.linspace(low, high, 48 if k <= 100 else 16, dtype=low.dtype).T
+    spacing, axes = grid[:, 1] - grid[:, 0], jnp.arange(k)
 
-    def other_basins(best: Point) -> tuple[Array, Array]:
-        """For each penalty, the lowest other minimum along its axis, and the score there."""
-        scores = search.scan(search.smoother.survey(best.x), jnp.where(on_axis, grid[:, :, None], best.x))
-        spacing = grid[:, 1] - grid[:, 0]
-        elsewhere = jnp.abs(grid - best.x[:, None]) > spacing[:, None]
-        distinct = jnp.abs(scores - best.score) > max(1e-7, 64 * eps(low)) * jnp.abs(best.score)
-        scores = jnp.where(jax.vmap(_minima)(scores, spacing) & elsewhere & distinct, scores, jnp.inf)
-        return grid[jnp.arange(k), jnp.argmin(scores, axis=1)], jnp.min(scores, axis=1)
+    def basins(point: Point, anywhere: Array) -> tuple[Array, Array]:
+        """For each penalty, the lowest minimum along its axis, other than the point's own, and the score there."""
+        moved = jnp.where(axes[:, None, None] == axes, grid[:, :, None], point.x)
+        scores = search.scan(search.smoother.survey(point.x), moved)
+        elsewhere = jnp.abs(grid - point.x[:, None]) > spacing[:, None]
+        distinct = jnp.abs(scores - point.score) > max(1e-7, 64 * eps(low)) * jnp.abs(point.score)
+        shift, _ = _vertices(scores)
+        scores = jnp.where(jax.vmap(_minima)(scores, spacing) & (anywhere | (elsewhere & distinct)), scores, jnp.inf)
+        return (grid + shift * spacing[:, None])[axes, jnp.argmin(scores, axis=1)], jnp.min(scores, axis=1)
 
-    def attempt(carry: tuple[Descent, Array, Array, Array, Array]) -> Any:
-        found, start, tried, spent, _ = carry
-        new = search.descend(start, found)
-        improved = _beats(new.best, found.best)
-        found = _merge(found, new, improved)
-        tried, best = tried & ~improved, found.best
-        places, scores = other_basins(best)
+    def attempt(progress: _Progress) -> _Progress:
+        found, tried, spent, improved, _ = progress
+        best, first = found.best, found.steps == 0
+        places, scores = basins(best, first)
         scores = jnp.where(tried, jnp.inf, scores)
         j = jnp.argmin(scores)
         sure = scores[j] < best.score
-        # Gains on several axes mostly add up; if they did not, they are taken one at a time.
-        jump = (jnp.arange(k) == j) | ((scores < best.score) & improved)
-        alone = jnp.sum(jump) == 1
-        hop = jnp.where(jump, places, best.x)
-        start = jnp.where(
-            jnp.isfinite(scores[j]) & (sure | (spent % 2 == 0)), hop, _shaken(best.x, first, search.box, spent)
-        )
-        tried = tried | (jump & alone & (sure | (spent % 2 == 0)))
-        spent = spent + ~(sure & improved)
-        go = jnp.isfinite(best.score) & ((spent <= affordable) | (sure & (spent <= affordable + 2)))
-        return found, start, tried, spent, go & (found.steps < search.max_steps)
+        # Gains on several axes mostly add up. If they did not, they are taken one at a time.
+        jump = (axes == j) | ((scores < best.score) & improved)
+        hopping = sure | (jnp.isfinite(scores[j]) & (spent % 2 == 0))
+        start = jnp.where(hopping, jnp.where(jump, places, best.x), _shaken(best.x, common, search.box, spent))
+        start = jnp.where(first, jnp.where(jnp.isfinite(scores), jnp.clip(start, *inner), common), start)
 
-    carry = (search.blank(), first, jnp.zeros(k, bool), jnp.int32(0), jnp.array(True))
-    return lax.while_loop(lambda carry: carry[4], attempt, carry)[0]
+        going = first | (spent < affordable) | (sure & (spent < affordable + 2))
+        new = search._replace(max_steps=jnp.where(going, search.max_steps, 0)).descend(start, found)
+        improved = going & _beats(new.best, best)
+        found = _merge(found, new, improved)
+        tried = (tried | (jump & hopping & (jnp.sum(jump) == 1))) & ~improved
+        going &= jnp.isfinite(found.best.score) & (found.steps < search.max_steps)
+        return _Progress(found, tried, spent + ~(sure & improved), improved, going)
+
+    blank = search.blank()
+    blank = blank._replace(best=blank.best._replace(x=common))
+    begun = _Progress(blank, jnp.zeros(k, bool), jnp.int32(0), jnp.array(True), jnp.array(True))
+    return lax.while_loop(lambda progress: progress.going, attempt, begun).found
 
 
 def _shaken(best: Array, centre: Array, box: Box, attempt: Array) -> Array:

@@ -1,0 +1,20 @@
+import jax
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
+# The problems are tiny, so nearly all the time goes to compiling.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def x64_off():
+    jax.config.update("jax_enable_x64", False)
+    yield
+    jax.config.update("jax_enable_x64", True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_code():
+    yield
+    jax.clear_caches()

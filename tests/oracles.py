@@ -1,0 +1,71 @@
+"""Each model's definition, solved directly in NumPy. They share no code with jaxloo."""
+
+import itertools
+
+import numpy as np
+from scipy.interpolate import BSpline, make_smoothing_spline
+
+
+def close(got, want, rtol=1e-9):
+    """Assert agreement relative to the largest entry."""
+    got, want = np.asarray(got), np.asarray(want)
+    assert got.shape == want.shape
+    np.testing.assert_allclose(got, want, rtol=0, atol=rtol * np.nanmax(np.abs(want)))
+
+
+def coefficients(X, y, w, roots, intercept=True):
+    """The intercept and β that minimise Σw(y − b − Xβ)² + ‖roots·β‖², of least ‖β‖."""
+    x_mean, y_mean = (intercept * np.average(a, 0, w) for a in (X, y))
+    stack = np.vstack([np.sqrt(w)[:, None] * (X - x_mean), *roots])
+    right = np.zeros((len(stack), *y.shape[1:]))
+    right[: len(y)] = (np.sqrt(w) * (y - y_mean).T).T
+    beta = np.linalg.lstsq(stack, right, rcond=1e-11)[0]
+    return y_mean - x_mean @ beta, beta
+
+
+def regression(X, y, w, roots, new, intercept=True):
+    b, beta = coefficients(X, y, w, roots, intercept)
+    return b + new @ beta
+
+
+def kernel(G, y, w, cross, intercept):
+    used = np.flatnonzero(w)
+    system = G[np.ix_(used, used)] + np.diag(1 / w[used])
+    ones = np.linalg.solve(system, np.ones(len(used)))
+    b = intercept * (ones @ y[used]) / ones.sum()
+    return b + cross[:, used] @ np.linalg.solve(system, y[used] - b)
+
+
+def spline(x, y, w, lam, new):
+    knots, group = np.unique(x[w > 0], return_inverse=True)
+    shares = (group == np.arange(len(knots))[:, None]) * w[w > 0]
+    curve = make_smoothing_spline(knots, shares @ y[w > 0] / shares.sum(1)[:, None], shares.sum(1), lam)
+    inside = np.clip(new, knots[0], knots[-1])
+    return curve(inside) + (new - inside)[:, None] * curve(inside, 1)
+
+
+def whittaker(y, w, lam, order):
+    identity = np.eye(len(y))
+    return regression(identity, y, w, [np.sqrt(lam) * np.diff(identity, order, axis=0)], identity, intercept=False)
+
+
+def local(x, y, w, bandwidth, degree, new):
+    def at(point):
+        offsets = (x - point).reshape(len(x), -1)
+        root = np.sqrt(w * np.exp(-np.sum((offsets / bandwidth) ** 2, axis=1) / 2))[:, None]
+        products = (c for d in range(degree + 1) for c in itertools.combinations_with_replacement(offsets.T, d))
+        basis = np.column_stack([np.prod([np.ones(len(x)), *c], axis=0) for c in products])
+        return np.linalg.lstsq(root * basis, root * y, rcond=None)[0][0]
+
+    return np.array([at(point) for point in new])
+
+
+def b_splines(x, k, data):
+    """k cubic B-splines on even knots that reach 0.1% beyond the data."""
+    margin = 0.001 * np.ptp(data)
+    knots = data.min() - margin + (np.ptp(data) + 2 * margin) / (k - 3) * np.arange(-3, k + 1)
+    return BSpline.design_matrix(x, knots, 3, extrapolate=True).toarray()
+
+
+def second_differences(k):
+    return np.diff(np.eye(k), 2, axis=0)

@@ -1,0 +1,137 @@
+"""Every smoother, against literally refitting without each row, and against the laws they all obey."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import CASES, N, W, Y
+from jax.test_util import check_grads
+from oracles import close
+
+import jaxloo as jl
+
+COUNT = np.count_nonzero(W)
+
+
+@pytest.fixture(params=CASES, scope="module")
+def case(request):
+    yield CASES[request.param]
+    jax.clear_caches()
+
+
+def refit_errors(case, dropped):
+    """Each row's error when the rows `dropped(row)` are left out."""
+    return np.array([(Y - case.predictions(w=W * ~dropped(i)))[i] for i in range(N)])
+
+
+@jax.jit
+def answers(smoother, log_lam):
+    names = ["hat_diag", "loo_residuals", "df", "loo", "gcv", "fit"]
+    return {name: getattr(jl, name)(smoother, log_lam) for name in names}
+
+
+def test_literal_refits(case):
+    got = answers(case.smoother(), case.log_lam)
+    fitted, leverages = case.predictions(), np.diag(case.predictions(y=np.eye(N)))
+    errors = refit_errors(case, lambda i: np.arange(N) == i)
+    close(got["fit"].fitted, fitted)
+    close(got["fit"].residuals, Y - fitted)
+    close(got["fit"].predict(case.rows(**case.inputs)), fitted)
+    close(got["hat_diag"], leverages)
+    close(got["df"], leverages.sum())
+    close(got["loo_residuals"], errors)
+    close(got["loo"], np.average(errors**2, 0, W))
+    close(got["gcv"], np.average((Y - fitted) ** 2, 0, W) / (1 - leverages.sum() / COUNT) ** 2)
+
+
+def test_folds_with_a_buffer(case):
+    folds = np.where(np.arange(N) < 9, "big", np.char.add("f", (np.arange(N) // 2 % 5).astype(str)))
+    near = np.abs(np.arange(N)[:, None] - np.arange(N)) <= 1
+    errors = refit_errors(case, lambda i: near[folds == folds[i]].any(axis=0))
+    close(jl.fold_cv(case.smoother(), case.log_lam, folds, buffer=1), np.average(errors**2, 0, W), 1e-8)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_scale_shift_order_and_deletion(case, seed):
+    random, base = np.random.default_rng(seed), answers(case.smoother(), case.log_lam)
+    scale = 10 ** random.uniform(-30, 30)
+    close(answers(case.smoother(y=Y * scale), case.log_lam)["loo"], base["loo"] * scale**2)
+    if np.allclose(case.predictions(y=np.ones((N, 1))), 1):
+        close(answers(case.smoother(y=Y + random.uniform(1e5, 1e6)), case.log_lam)["loo"], base["loo"], 1e-8)
+
+    unseen = answers(case.smoother(y=np.where(W[:, None] > 0, Y, np.nan)), case.log_lam)
+    close(unseen["gcv"], base["gcv"])
+    close(unseen["fit"].fitted, base["fit"].fitted)
+    assert np.array_equal(np.isnan(unseen["loo_residuals"][:, 0]), W == 0)
+
+    if not case.ordered:
+        order = random.permutation(N)
+        inputs = {name: a if name == "root" else a[order] for name, a in case.inputs.items()}
+        close(
+            answers(case.smoother(Y[order], W[order], **inputs), case.log_lam)["loo_residuals"],
+            base["loo_residuals"][order],
+        )
+
+
+def test_derivatives(case):
+    """In log λ and all the data at once, in both modes, with the smoother built under the trace."""
+    mix = np.random.default_rng(1).normal(size=(N, 2))
+
+    def everything(log_lam, y, w, inputs):
+        smoother = case.smoother(y, w * (W > 0), **inputs)
+        fit = jl.fit(smoother, log_lam)
+        scores = (
+            jl.loo(smoother, log_lam) + 2 * jl.gcv(smoother, log_lam) + jl.fold_cv(smoother, log_lam, np.arange(N) // 3)
+        )
+        scores += jl.reml(smoother, log_lam) / N if case.reml else 0
+        return scores.sum() + jnp.mean(
+            mix * (fit.predict(case.rows(**case.inputs)) + jl.loo_residuals(smoother, log_lam))
+        )
+
+    arguments = jax.tree.map(jnp.asarray, (case.log_lam, Y, W, case.inputs))
+    gradient = jax.jit(jax.value_and_grad(everything, argnums=(0, 1, 2, 3)))
+    assert_no_tf32(gradient.lower(*arguments))
+
+    # check_grads would compile the function three times over; this gives it the one compiled gradient.
+    @jax.custom_jvp
+    def compiled(*arguments):
+        return gradient(*arguments)[0]
+
+    @compiled.defjvp
+    def _(primals, tangents):
+        value, slopes = gradient(*primals)
+        return value, sum(jax.tree.leaves(jax.tree.map(jnp.vdot, slopes, tangents)))
+
+    check_grads(compiled, arguments, order=1, eps=1e-6, rtol=1e-6, atol=1e-6)
+
+
+def assert_no_tf32(lowered):
+    products = re.findall(r"stablehlo\.dot_general.*", lowered.as_text())
+    assert not [line for line in products if "[HIGHEST, HIGHEST]" not in line]
+
+
+def test_tuning(case):
+    """The search's result is a minimum of the exact score, and no point of a grid is lower."""
+    if case.log_lam is None:
+        with pytest.raises(ValueError, match="penalty"):
+            jl.tune(case.smoother())
+        return
+    smoother = case.smoother()
+    best, (low, high) = jl.tune(smoother, jl.loo), jl.log_lam_range(smoother)
+    random, shape = np.random.default_rng(2), (200, *np.shape(low))
+    points = np.concatenate(
+        [random.uniform(low, high, shape), np.clip(best.log_lam + random.normal(0, 0.01, shape), low, high)]
+    )
+    assert best.converged
+    close(best.score, answers(smoother, best.log_lam)["loo"])
+    assert best.score.mean() <= jl.path(smoother, points, jl.loo).scores.mean(axis=1).min() * (1 + 1e-8)
+
+
+def test_probes(case):
+    smoother = case.smoother()
+    estimated, exact = jl.hutchinson(smoother, key=jax.random.key(0), probes=400), answers(smoother, case.log_lam)
+    leverages, score = jax.jit(lambda s: (jl.hat_diag(s, case.log_lam), jl.gcv(s, case.log_lam)))(estimated)
+    np.testing.assert_allclose(leverages, exact["hat_diag"], atol=0.12)
+    np.testing.assert_allclose(score, exact["gcv"], rtol=0.06)

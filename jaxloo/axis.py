@@ -23,6 +23,14 @@ class Axis(Tree):
             raise TypeError(f"{name} holds {kind}, but the fit was made on {self.kind}; use the same.")
         return _distance(whole, fraction, self.origin)
 
+    def values_at(self, distances: np.ndarray) -> np.ndarray:
+        values = distances + np.float64(self.origin)
+        return (
+            values
+            if self.kind == "numbers"
+            else np.round(1e6 * values).astype("M8[us]" if self.kind == "dates" else "m8[us]")
+        )
+
 
 def read_axis(name: str, values: Any) -> tuple[Axis, Any, Any]:
     """The axis, the values measured along it, and the values in the type that they came in."""

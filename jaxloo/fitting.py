@@ -36,6 +36,12 @@ class Fit(Tree):
         return self.predictor.coef(self.parameters)
 
     @property
+    def named_coef(self) -> dict[Any, Array]:
+        """The coefficients of a regression under its frame's column names, or else their positions."""
+        names = getattr(self.predictor, "column_names", None)
+        return dict(zip(names or range(len(self.coef)), self.coef, strict=True))
+
+    @property
     def intercept(self) -> Array:
         """The intercept; zero for a regression without one."""
         return self.predictor.intercept(self.parameters)
@@ -43,7 +49,7 @@ class Fit(Tree):
     def predict(self, new: Any, **options: Any) -> Array:
         """Predictions at new rows, given in the form that the smoother's constructor took."""
         arrays = self.predictor.read(new, **options)
-        return answer(self.fitted.dtype, lambda: _predict(self.predictor, self.parameters, arrays, self.one_target))
+        return answer(self.df.dtype, lambda: _predict(self.predictor, self.parameters, arrays, self.one_target))
 
     def __repr__(self) -> str:
         return f"<jaxloo fit: df {self.df}>"
@@ -72,6 +78,6 @@ def fit(smoother: Smoother, log_lam: Any = None) -> Fit:
 
 def _fit(smoother: Smoother, log_lam: Array, _: None) -> dict[str, Any]:
     hat = smoother.at(log_lam)
-    residuals = with_uncounted_rows(hat, hat.residuals())
-    by_target = {"fitted": hat.fitted(), "residuals": residuals, "parameters": hat.parameters()}
+    fitted, residuals = (hat.fitted(), with_uncounted_rows(hat, hat.residuals())) if hat.has_rows else (None, None)
+    by_target = {"fitted": fitted, "residuals": residuals, "parameters": hat.parameters()}
     return {**smoother.shaped(by_target), "df": hat.df(), "shared": hat.shared()}

@@ -44,7 +44,7 @@ def read_numbers(name: str, value: Any) -> Any:
 
 def _to_array(name: str, value: Any) -> Any:
     if scipy.sparse.issparse(value):
-        raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray().")
+        raise TypeError(f"{name} is a sparse matrix; use matrix_free, or pass {name}.toarray().")
     if isinstance(value, np.ma.MaskedArray):
         return np.where(value.mask, np.nan, read_numbers(name, np.asarray(value.data)))
     if (frame := as_frame(value)) is not None:
@@ -91,10 +91,11 @@ def check_finite(name: str, array: Any, names: Names = None, rows: Any = None) -
     with immediately(), np.errstate(all="ignore"):
         if np.isfinite(array.sum()):
             return
-        bad = ~np.isfinite(np.asarray(array))
-    if rows is not None:
-        bad[~np.asarray(rows)] = False
-    if bad.any():
+        xp = array.__array_namespace__() if rows is None or isinstance(rows, np.ndarray) else jnp
+        bad = ~xp.isfinite(array) & (True if rows is None else rows.reshape(-1, *[1] * (array.ndim - 1)))
+        found = bad.any()
+    if found:
+        bad = np.asarray(bad)
         index = tuple(int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
         kind = "a missing value (NaN)" if np.isnan(np.asarray(array)[index]) else "an infinite value"
         raise ValueError(f"{name} has {kind}{_place(index, names)}; remove or replace it.")
@@ -120,7 +121,7 @@ def read_points(name: str, value: Any, width: int | None = None, names: Names = 
 
 def read_response(y: Any, weights: Any, rows: int | None = None, beside: Any = None) -> tuple[Any, Any]:
     """Checked y and weights (or None), for `rows` rows. `beside` is the predictor as the user gave it."""
-    _check_aligned({"the predictors": beside, "y": y, "weights": weights})
+    check_aligned({"the predictors": beside, "y": y, "weights": weights})
     names, y = column_names(y), read_numbers("y", y)
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(f"y must have shape (rows,) or (rows, targets), but has shape {y.shape}.")
@@ -136,16 +137,17 @@ def read_response(y: Any, weights: Any, rows: int | None = None, beside: Any = N
         if not is_concrete(weights):
             return y, weights
         check_finite("weights", weights)
-        values = np.asarray(weights)
-        if values.min() < 0:
-            raise ValueError(f"weights is negative ({values.min()}) at row {values.argmin()}; use 0 to drop a row.")
-        if not (counted := values > 0).any():
-            raise ValueError("weights are all zero, which leaves no rows; at least one must be positive.")
+        with immediately():
+            least, counted = weights.min(), weights > 0
+            if least < 0:
+                raise ValueError(f"weights is negative ({least}) at row {weights.argmin()}; use 0 to drop a row.")
+            if not counted.any():
+                raise ValueError("weights are all zero, which leaves no rows; at least one must be positive.")
     check_finite("y", y, names, counted)
     return y, weights
 
 
-def _check_aligned(arguments: dict[str, Any]) -> None:
+def check_aligned(arguments: dict[str, Any]) -> None:
     """Rows are matched by position, so pandas objects must agree on what each position is."""
     indexed = [
         (name, value.index)
@@ -228,6 +230,14 @@ def float_type(*data: Any, weights: Any = None) -> np.dtype:
     return np.dtype(np.float32 if sizes and max(sizes) <= 4 else np.float64)
 
 
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Empty memory on a 64-byte boundary. On a CPU, JAX adopts that; its copy of any other is five times slower."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
 def own(array: Any, dtype: Any) -> Any:
     """The array on the device in this type, in memory that the caller cannot change afterwards."""
     if array is None:
@@ -239,11 +249,7 @@ def own(array: Any, dtype: Any) -> Any:
     with immediately():
         if isinstance(array, jax.Array):
             return array.astype(dtype)
-        # On a CPU, JAX adopts a buffer aligned to 64 bytes; its own copy of any other is five times slower.
-        size = math.prod(array.shape) * np.dtype(dtype).itemsize
-        memory = np.empty(size + 64, np.uint8)
-        start = -memory.ctypes.data % 64
-        copy = memory[start : start + size].view(dtype).reshape(array.shape)
+        copy = aligned(array.shape, dtype)
         copy[...] = array
         return jax.device_put(copy)
 

@@ -186,6 +186,8 @@ class Local(Smoother):
     points: Points
 
     by_differences: ClassVar[bool] = True
+    lam_symbol: ClassVar[str] = "bandwidth"
+    deflates: ClassVar[bool] = False
     symmetric: ClassVar[bool] = False
 
     def at(self, log_lam: Array) -> LocalHat:

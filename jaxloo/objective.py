@@ -47,3 +47,8 @@ def read_objective(smoother: Smoother, criterion: Criterion, keywords: dict[str,
 def _is_numeric(value: Any) -> bool:
     leaves = jax.tree.leaves(value)
     return bool(leaves) and all(isinstance(leaf, float | np.floating | np.ndarray | jax.Array) for leaf in leaves)
+
+
+def criterion_name(criterion: Criterion) -> str:
+    name = getattr(criterion, "__name__", "<none>")
+    return name.upper() if name in ("gcv", "loo", "reml") else name if name.isidentifier() else "score"

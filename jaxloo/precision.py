@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from .sharding import partitioned
 from .tree import is_concrete
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,8 +38,20 @@ def full_precision(function: F) -> F:
 
 
 def jit(*static: str) -> Callable[[F], F]:
-    """`jax.jit` at full precision, with these static arguments."""
-    return lambda function: jax.jit(full_precision(function), static_argnames=static)  # type: ignore[return-value]
+    """`jax.jit` at full precision, with these static arguments, for data on one device or many."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            arguments = signature.bind(*args, **kwargs).arguments
+            options = {name: arguments.pop(name) for name in static if name in arguments}
+            return partitioned(lambda arrays: function(**arrays, **options), arguments)
+
+        return jax.jit(full_precision(wrapped), static_argnames=static)  # type: ignore[return-value]
+
+    return decorate
 
 
 def eps(array: Any) -> float:

@@ -1,6 +1,7 @@
 """Leverages and df estimated from fixed random vectors. docs/estimated-leverages.md has the reasoning."""
 
-from typing import Any, Self
+import functools
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from .linalg import divide, negligible
 from .objective import Criterion, Objective, read_objective
 from .precision import answer, eps, jit, narrowed, prepare
 from .smoother import Hat, Predictor, Response, Smoother, Weights
-from .tree import shifted, static
+from .tree import shifted
 
 
 class Probed(Smoother):
@@ -23,7 +24,8 @@ class Probed(Smoother):
     solver: Smoother  # without its weights and response, which this holds
     probes: Response  # random signs over √w
     shares: Array  # (probes,): ones; a score's derivative in them gives its standard error
-    refine: bool = static()  # whether a second product with H is worth its cost
+
+    has_cheap_leverages: ClassVar[bool] = False
 
     @property
     def whole_solver(self) -> Smoother:
@@ -38,7 +40,6 @@ class Probed(Smoother):
             solver=solver,
             probes=self.probes,
             shares=self.shares / jnp.sum(self.shares),
-            refine=self.refine,
         )
 
     def log_lam_range(self) -> tuple[Array, Array]:
@@ -72,6 +73,10 @@ class Probed(Smoother):
         return self.solver.by_differences
 
     @property
+    def lam_symbol(self) -> str:  # type: ignore[override]
+        return self.solver.lam_symbol
+
+    @property
     def scan_points(self) -> int:
         return self.whole_solver.scan_points
 
@@ -93,7 +98,6 @@ class ProbedHat(Hat):
     solver: Smoother
     probes: Response
     shares: Array
-    refine: bool = static()
 
     def residuals(self) -> Array:
         return self.hat.residuals()
@@ -113,13 +117,16 @@ class ProbedHat(Hat):
     def coefficient_weights(self) -> Array | None:
         return self.hat.coefficient_weights()
 
+    def penalty_df(self, count: int) -> Array:
+        return super().penalty_df(count) if count == 1 else self.hat.penalty_df(count)
+
     def df(self) -> Array:
         return self.weights.count - self.residual_df()
 
     def residual_df(self) -> Array:
         on_probes = self.hat.on(self.probes)
         plain = on_probes.penalised_rss()
-        if not self.solver.symmetric:
+        if not self.solver.deflates:
             return plain @ self.shares
         n, m = self.weights.count, len(plain)
         deflated = n - _deflated_traces(*on_probes.fitted_products(), n)
@@ -128,15 +135,17 @@ class ProbedHat(Hat):
         trust = (1 - rough) ** 4 / (1 + (rough * n / m) ** 4)
         return (plain + trust * (deflated - plain)) @ self.shares
 
+    @functools.cached_property
     def _complements(self) -> tuple[Array, Array]:
         """The estimate of 1 − hᵢ, and its variance."""
         w, v, m = self.weights.values[:, None], self.probes.y, len(self.shares)
-        u = self.hat.on(self.probes).residuals()
+        on_probes = self.hat.on(self.probes)
+        u = on_probes.residuals()
         samples, squared = w * v * u, w * u * u
         least = squared @ self.shares
-        if self.refine:
+        if self.solver.symmetric:
             # Both terms estimate ((I − H)²)ᵢᵢ. Their difference cancels the noise in rows of high leverage.
-            control = squared - w * v * self.hat.on(self.solver.respond(u)).residuals()
+            control = squared - w * v * on_probes.residuals_twice(self.solver)
             others = (m * least[:, None] - squared) / (m - 1)  # leaving each probe out keeps this unbiased
             samples += jnp.maximum(1 - others, 0) ** 2 * control
         mean = samples @ self.shares
@@ -144,17 +153,17 @@ class ProbedHat(Hat):
         # 1 − hᵢ is at least ((I − H)²)ᵢᵢ, so a smooth floor at half of that binds only on gross errors.
         floor = jnp.where(least > 0, least / 2, 1)
         bounded = floor * (1 + jax.nn.softplus(12 * (mean / floor - 1)) / 12) if self.solver.symmetric else mean
-        return jnp.where((least > negligible(mean) ** 1.3) & (bounded > 0), bounded, 0), variance
+        return jnp.where((least <= negligible(mean) ** 1.3) | (bounded <= 0), 0, bounded), variance
 
     def complements(self) -> Array:
-        return self._complements()[0]
+        return self._complements[0]
 
     def leverages(self) -> Array:
         return 1 - self.complements()
 
     def loo_inflation(self) -> Array:
         # To second order, E[1/ĉ²] = (1 + 3·var/c²)/c².
-        mean, variance = self._complements()
+        mean, variance = self._complements
         return 1 + 3 * divide(variance, mean**2)[:, None]
 
 
@@ -182,7 +191,7 @@ def draw_probes(key: Array, weights: Weights, count: int) -> Array:
     return (2 * signs.astype(root_w.dtype) - 1) / root_w[:, None]
 
 
-def probed(solver: Smoother, probes: Response, refine: bool) -> Probed:
+def probed(solver: Smoother, probes: Response) -> Probed:
     return Probed(
         weights=solver.weights,
         response=solver.response,
@@ -193,7 +202,6 @@ def probed(solver: Smoother, probes: Response, refine: bool) -> Probed:
         solver=_bare(solver),
         probes=probes,
         shares=np.ones(probes.y.shape[1], probes.y.dtype),
-        refine=refine,
     )  # type: ignore[arg-type]
 
 
@@ -206,9 +214,7 @@ def hutchinson(smoother: Smoother, *, key: Array, probes: int = 64) -> Smoother:
     check_smoother(smoother)
     if isinstance(smoother, Probed):
         raise TypeError("smoother already estimates its leverages; pass the exact one.")
-    return probed(
-        smoother, prepare(_respond_to_probes, smoother, key, count=read_probes(key, probes)), smoother.symmetric
-    )
+    return probed(smoother, prepare(_respond_to_probes, smoother, key, count=read_probes(key, probes)))
 
 
 @jit("count")

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .sharding import on_a_mesh
+
 T = TypeVar("T")
 
 _BLOCK_NUMBERS = 2**19
@@ -18,7 +20,7 @@ def _block_rows(arrays: tuple[Array, ...], width: int | None = None) -> tuple[in
     n, least = len(arrays[0]), 512 if width is None else 1
     width = width or max(a.size // max(len(a), 1) for a in arrays)
     count = max(1, n // max(least, _BLOCK_NUMBERS // max(width, 1)))
-    count = 1 if count < 6 else count
+    count = 1 if count < 6 or on_a_mesh(*arrays) else count
     # Blocks pay on a CPU; a GPU wants few, large products.
     count = count if jax.default_backend() == "cpu" else -(-count // 256)
     return count, -(-n // count)

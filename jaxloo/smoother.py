@@ -63,6 +63,8 @@ class Hat(Tree):
     weights: Weights
     response: Response
 
+    has_rows: ClassVar[bool] = True
+
     def on(self, response: Response) -> Self:
         """The same H, with nothing factorised again, on another response."""
         return self.replace(response=response)
@@ -110,8 +112,16 @@ class Hat(Tree):
     def loo_residuals(self) -> tuple[Array, Array]:
         """eᵢ/(1 − hᵢ), (n, targets), and the rows (n,) where that is undefined, in which it is finite."""
         complements = self.complements()
-        defined = complements > 0
+        defined = ~(complements <= 0)
         return self.residuals() / jnp.where(defined, complements, 1)[:, None], ~defined & self.weights.counted
+
+    def residuals_twice(self, smoother: "Smoother") -> Array:
+        """(I − H)²y."""
+        return self.on(smoother.respond(self.residuals())).residuals()
+
+    def penalty_df(self, count: int) -> Array:
+        """The df of the part of the model that each of the penalties acts on; NaN if there is no such part."""
+        return self.df()[None] if count == 1 else jnp.full(count, jnp.nan, self.response.y.dtype)
 
     def gcv_terms(self) -> tuple[Array, Array, Array | float]:
         """rss/s², (n − df)/s and s, for some s that keeps the first two from underflowing."""
@@ -149,6 +159,9 @@ class Smoother(Tree):
     penalty_names: tuple[str, ...] | None = static(default=None)
 
     by_differences: ClassVar[bool] = False  # whether three values are cheaper than two derivatives in one log λ
+    lam_symbol: ClassVar[str] = "λ"
+    has_cheap_leverages: ClassVar[bool] = True
+    deflates: ClassVar[bool] = True  # whether `Hat.fitted_products` is symmetric, and cheap beside H itself
     symmetric: ClassVar[bool] = True  # whether WH is symmetric with eigenvalues of H in [0, 1]
 
     def at(self, log_lam: Array) -> Hat:

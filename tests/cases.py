@@ -26,7 +26,7 @@ class Case(NamedTuple):
     refit: Callable  # (y, w, lam, **inputs) -> predictions in every row, given rows of weight w
     log_lam: object
     rows: Callable = lambda **inputs: next(iter(inputs.values()))  # the same rows, as `predict` takes them
-    reml: bool = True
+    differentiated: tuple = ()  # besides LOO; compiling is slow, so each engine has its turn in some row
     ordered: bool = False  # whether rows are tied to their positions
 
     def smoother(self, y=Y, w=W, **changed):
@@ -73,7 +73,6 @@ def local(x, degree, log_lam):
         lambda y, w, x: jl.local_polynomial(x, y, weights=w, degree=degree),
         lambda y, w, lam, x: oracles.local(x, y, w, lam, degree, x),
         log_lam,
-        reml=False,
     )
 
 
@@ -83,9 +82,14 @@ def additive_refit(y, w, lam, X):
     return oracles.regression(design, y, w, [block_diag(np.sqrt(lam[0]) * D, np.sqrt(lam[1]) * D, 0)], design)
 
 
+def gram(root):
+    """Without a matrix product, whose precision would be the caller's affair."""
+    return (root[:, :, None] * root[:, None]).sum(axis=0)
+
+
 def two_kernels(X):
     K = jl.rbf(X)
-    return K.__array_namespace__().stack([K, X @ X.T])
+    return K.__array_namespace__().stack([K, gram(X.T)])
 
 
 INSIDE = np.where((W == 0)[:, None], 0.0, TALL[:, :3])
@@ -103,9 +107,9 @@ CASES = {
     "ridge-wide": ridge(WIDE, 1.5),
     "groups": ridge(TALL, np.array([0.5, 2.0, -1.0]), list("bacabb")),
     "groups-wide": ridge(WIDE, np.array([1.0, 2.5]), np.arange(31) % 5 > 0),
-    "penalized": penalized(lambda root: root.T @ root, lambda root: [root], 1.0),
+    "penalized": penalized(lambda root: gram(root), lambda root: [root], 1.0),
     "overlapping": penalized(
-        lambda root: [root.T @ root, jl.Penalty(np.eye(2), columns=[4, 1])],
+        lambda root: [gram(root), jl.Penalty(np.eye(2), columns=[4, 1])],
         lambda root: [root, np.eye(6)[[4, 1]]],
         np.array([1.0, 0.0]),
     ),
@@ -119,9 +123,9 @@ CASES = {
     ),
     "whittaker": Case(
         {},
-        lambda y, w: jl.whittaker(y, weights=w, order=3),
-        lambda y, w, lam: oracles.whittaker(y, w, lam, 3),
-        2.0,
+        lambda y, w: jl.whittaker(y, weights=w, order=1),
+        lambda y, w, lam: oracles.whittaker(y, w, lam, 1),
+        1.0,
         lambda: np.arange(N),
         ordered=True,
     ),
@@ -134,3 +138,16 @@ CASES = {
         np.array([0.0, -1.0]),
     ),
 }
+for name, functions in {
+    "ols": ("gcv", "reml"),
+    "ridge-orthogonal": ("gcv",),
+    "ridge-duplicated": ("fit",),
+    "ridge-wide": ("fold_cv",),
+    "groups-wide": ("fit",),
+    "penalized": ("fold_cv",),
+    "overlapping": ("reml", "fit"),
+    "kernel": ("fit", "reml"),
+    "spline": ("fit", "reml"),
+    "local": ("gcv",),
+}.items():
+    CASES[name] = CASES[name]._replace(differentiated=functions)

@@ -1,6 +1,7 @@
 """Each model's definition, solved directly in NumPy. They share no code with jaxloo."""
 
 import itertools
+import re
 
 import numpy as np
 from scipy.interpolate import BSpline, make_smoothing_spline
@@ -11,6 +12,11 @@ def close(got, want, rtol=1e-9):
     got, want = np.asarray(got), np.asarray(want)
     assert got.shape == want.shape
     np.testing.assert_allclose(got, want, rtol=0, atol=rtol * np.nanmax(np.abs(want)))
+
+
+def assert_no_tf32(lowered):
+    products = re.findall(r"stablehlo\.dot_general.*", lowered.as_text())
+    assert not [line for line in products if "[HIGHEST, HIGHEST]" not in line]
 
 
 def coefficients(X, y, w, roots, intercept=True):

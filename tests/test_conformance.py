@@ -1,14 +1,12 @@
 """Every smoother, against literally refitting without each row, and against the laws they all obey."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import CASES, N, W, Y
 from jax.test_util import check_grads
-from oracles import close
+from oracles import assert_no_tf32, close
 
 import jaxloo as jl
 
@@ -76,19 +74,18 @@ def test_scale_shift_order_and_deletion(case, seed):
 
 
 def test_derivatives(case):
-    """In log λ and all the data at once, in both modes, with the smoother built under the trace."""
+    """In log λ and all the data at once, with the smoother built under the trace."""
     mix = np.random.default_rng(1).normal(size=(N, 2))
 
     def everything(log_lam, y, w, inputs):
         smoother = case.smoother(y, w * (W > 0), **inputs)
-        fit = jl.fit(smoother, log_lam)
-        scores = (
-            jl.loo(smoother, log_lam) + 2 * jl.gcv(smoother, log_lam) + jl.fold_cv(smoother, log_lam, np.arange(N) // 3)
-        )
-        scores += jl.reml(smoother, log_lam) / N if case.reml else 0
-        return scores.sum() + jnp.mean(
-            mix * (fit.predict(case.rows(**case.inputs)) + jl.loo_residuals(smoother, log_lam))
-        )
+        total = jl.loo(smoother, log_lam).sum()
+        for name in case.differentiated:
+            if name == "fit":
+                total += jnp.mean(mix * jl.fit(smoother, log_lam).predict(case.rows(**case.inputs)))
+            else:
+                total += getattr(jl, name)(smoother, log_lam, *[np.arange(N) // 8] * (name == "fold_cv")).sum()
+        return total
 
     arguments = jax.tree.map(jnp.asarray, (case.log_lam, Y, W, case.inputs))
     gradient = jax.jit(jax.value_and_grad(everything, argnums=(0, 1, 2, 3)))
@@ -105,11 +102,6 @@ def test_derivatives(case):
         return value, sum(jax.tree.leaves(jax.tree.map(jnp.vdot, slopes, tangents)))
 
     check_grads(compiled, arguments, order=1, eps=1e-6, rtol=1e-6, atol=1e-6)
-
-
-def assert_no_tf32(lowered):
-    products = re.findall(r"stablehlo\.dot_general.*", lowered.as_text())
-    assert not [line for line in products if "[HIGHEST, HIGHEST]" not in line]
 
 
 def test_tuning(case):

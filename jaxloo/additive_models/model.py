@@ -21,7 +21,7 @@ from ..smoother import Predictor, Smoother, Weights, weigh
 from ..tree import is_concrete, static
 from .design import Columns, Design, Layout, design_for, key, lay_out
 from .table import codes_of, column_of, levels_of, read_table
-from .terms import Factor, Slope, Smooth, Term
+from .terms import Factor, Smooth, Term
 
 
 class Partial(NamedTuple):
@@ -46,6 +46,13 @@ class AdditiveFit(Fit):
         """Each term's degrees of freedom. With 1 for the intercept, they add up to `.df`."""
         return dict(zip(self.terms, self.shared["term_df"], strict=True))
 
+    def term(self, which: Any) -> Term:
+        """One of the terms, given itself, its name or its position."""
+        name = getattr(which, "name", which)
+        if name not in self.terms and not (isinstance(name, int) and 0 <= name < len(self.terms)):
+            raise ValueError(f"term must be one of {self.terms} or its position, but is {which!r}.")
+        return self.predictor.design.layouts[name if isinstance(name, int) else self.terms.index(name)].term
+
     def partial(self, term: Any, new: Any = None) -> Partial:
         """A term's partial effect, with the Bayesian standard error that mgcv reports.
 
@@ -53,13 +60,10 @@ class AdditiveFit(Fit):
             term: the term, its name, or its position among the terms.
             new: data with the term's columns, or just the values if it has one. The default is the fit's own rows.
         """
-        name = getattr(term, "name", term)
-        if name not in self.terms and not (isinstance(name, int) and 0 <= name < len(self.terms)):
-            raise ValueError(f"term must be one of {self.terms} or its position, but is {term!r}.")
-        index = name if isinstance(name, int) else self.terms.index(name)
+        index = self.terms.index(self.term(term).name)
         columns = self.predictor.rows if new is None else self.predictor.read(new, only=index)
         arrays = (self.predictor, self.parameters, self.shared["inverse"][index], columns)
-        return answer(self.fitted.dtype, lambda: _partial(*arrays, index))
+        return answer(self.df.dtype, lambda: _partial(*arrays, index))
 
 
 @jit("index")
@@ -97,6 +101,11 @@ class AdditivePredictor(Predictor):
         codes = {key(c): codes_of(c, column_of("new", table, c), dict(self.levels)[c]) for c in categorical}
         return _checked_columns("new", numbers, codes)
 
+    def grid(self, column: Hashable, points: int) -> np.ndarray:
+        """Even steps over a numeric column's range, in its own units."""
+        x = np.asarray(self.rows.numbers[key(column)], float)
+        return self.axes[key(column)].values_at(np.linspace(x.min(), x.max(), points))
+
     def predict(self, parameters: Any, new: Columns) -> Array:
         return self.centre(self.design.matrix(new, self.centre.origin.dtype)) @ parameters["coef"] + parameters["level"]
 
@@ -119,7 +128,7 @@ class Additive(Linear):
     def shared(self, hat: ProjectedHat) -> dict[str, list[Array]]:
         spans = [slice(layout.start, layout.stop) for layout in self.terms.design.layouts]
         inverse = self.inverse(hat, jnp.eye(self.X.shape[1], dtype=self.X.dtype))
-        each = hat.weights.values @ (self.coefficient_weights(hat)[:, 1:] * self.centre(self.X))
+        each = self.column_df(hat)
         return {"term_df": [jnp.sum(each[span]) for span in spans], "inverse": [inverse[span, span] for span in spans]}
 
 
@@ -201,7 +210,9 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
         levels=tuple(levels.items()),
         names=inputs.column_names(data),
     )
-    model = Additive(**vars(smoother.model), terms=predictor)
+    spans = [np.arange(width, dtype=np.int32)[penalty.columns] for penalty in penalty_list] or [np.arange(0)]
+    supports = np.repeat(np.arange(len(spans), dtype=np.int32), list(map(len, spans))), np.concatenate(spans)
+    model = Additive(**{**vars(smoother.model), "supports": supports}, terms=predictor)
     return smoother.replace(model=model, penalty_shape=shape if blocks else None, penalty_names=penalty_names)
 
 

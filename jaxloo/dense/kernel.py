@@ -72,6 +72,12 @@ class Kernels(Model):
             parameters["intercept"] = hat.weights.values @ rest / hat.weights.total
         return parameters
 
+    def penalty_df(self, hat: ProjectedHat, count: int) -> Array:
+        if count == 1:
+            return hat.df()[None]
+        weighted = hat.weights.values[:, None] * hat.basis.penalised
+        return jnp.exp(-hat.log_lam) * jnp.sum(self.K * (weighted @ hat.shrinkage.removed(weighted.T)), axis=(1, 2))
+
     def response_to(self, change: Self, hat: ProjectedHat) -> tuple[None, Array | None]:
         if change.K is None:
             return None, None

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,10 +18,10 @@ from .standard_form import Coefficients
 
 class LinearPredictor(Predictor):
     centre: Centre
-    names: Names = static()
+    column_names: Names = static()
 
     def read(self, new: Any) -> Any:
-        return read_new_rows(new, self.centre.origin.shape[-1], self.names)
+        return read_new_rows(new, self.centre.origin.shape[-1], self.column_names)
 
     def predict(self, parameters: Any, new: Array) -> Array:
         return self.centre(new.astype(self.centre.origin.dtype)) @ parameters["coef"] + parameters["level"]
@@ -37,12 +38,13 @@ class Linear(Model):
 
     X: Array
     blocks: tuple[Blocks, ...]
+    supports: tuple[Array, Array]  # pairs of a penalty and a column that it acts on
     centre: Centre
     coefficients: Coefficients
     names: Names = static()
 
     def predictor(self) -> Predictor:
-        return LinearPredictor(centre=self.centre, names=self.names)
+        return LinearPredictor(centre=self.centre, column_names=self.names)
 
     def predict_own_rows(self, parameters: Any) -> Array:
         return self.centre(self.X) @ parameters["coef"] + parameters["level"]
@@ -63,6 +65,12 @@ class Linear(Model):
             return Z
         mean = self.centre.origin + self.centre.offset + (self._drift(hat) if isinstance(hat, FirstOrderHat) else 0)
         return jnp.column_stack([1 / hat.weights.total - Z @ mean, Z])
+
+    def column_df(self, hat: ProjectedHat) -> Array:
+        return hat.weights.values @ (self._Z(hat) * self.centre(self.X))
+
+    def penalty_df(self, hat: ProjectedHat, count: int) -> Array:
+        return jax.ops.segment_sum(self.column_df(hat)[self.supports[1]], self.supports[0], count)
 
     def inverse(self, hat: ProjectedHat, v: Array) -> Array:
         """Mv."""

@@ -172,6 +172,12 @@ def _check_blocks(xp: Any, block: Blocks, matrices: Any, scale: Any, values: Any
     return ~xp.any(xp.stack(list(faults.values())))
 
 
+def supports_of(blocks: Sequence[Blocks]) -> tuple[Any, Any]:
+    """Every pair of a penalty and a column that it acts on."""
+    labels = np.concatenate([np.repeat(b.labels, b.columns.shape[1]) for b in blocks])
+    return labels, np.concatenate([b.columns.ravel() for b in blocks])
+
+
 @full_precision
 def analyse(blocks: Sequence[Blocks], width: int) -> Penalties:
     xp, valid = _namespace([b.matrices for b in blocks]), np.True_
@@ -192,8 +198,7 @@ def analyse(blocks: Sequence[Blocks], width: int) -> Penalties:
             )
         )
     roots, directions, ranked, uncertainty = (xp.concatenate(part) for part in zip(*parts, strict=True))
-    labels = np.concatenate([np.repeat(b.labels, b.columns.shape[1]) for b in blocks])
-    columns = np.concatenate([b.columns.ravel() for b in blocks])
+    labels, columns = supports_of(blocks)
     count = int(labels.max()) + 1
 
     inverse_roots = directions * ranked[:, None]

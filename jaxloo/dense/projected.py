@@ -29,6 +29,9 @@ class Model(Tree):
     def coefficient_weights(self, hat: "ProjectedHat") -> Array | None:
         return None
 
+    def penalty_df(self, hat: "ProjectedHat", count: int) -> Array:
+        raise NotImplementedError
+
     def shared(self, hat: "ProjectedHat") -> Any:
         return None
 
@@ -100,6 +103,9 @@ class ProjectedHat(Hat):
 
     def coefficient_weights(self) -> Array | None:
         return self.model.coefficient_weights(self)
+
+    def penalty_df(self, count: int) -> Array:
+        return self.model.penalty_df(self, count)
 
     def shared(self) -> Any:
         return self.model.shared(self)

@@ -42,10 +42,7 @@ class Factors(Tree):
 def orthonormalised(stack: Stack, log_scale: Array) -> Factors:
     """Orthonormalise the stack, after scaling each row of its bottom by exp(log_scale/2)."""
     scale = jnp.exp(log_scale / 2)
-    if stack.bottom is None:
-        normal = jnp.diag(scale**2)
-    else:
-        normal = gram(scale**2, stack.bottom)
+    normal = jnp.diag(scale**2) if stack.bottom is None else gram(scale**2, stack.bottom)
     identity = jnp.eye(len(normal), dtype=scale.dtype)
     upper, T, accurate = cholesky(normal + (identity if stack.top_gram is None else stack.top_gram))
     fast = Factors(

@@ -13,7 +13,7 @@ from ..smoother import Response, Smoother, Weights, observe, weigh
 from ..tree import is_concrete
 from .factorise import Factorisation, factorise
 from .linear import Linear
-from .penalties import Blocks, Penalties, analyse, owners_of, read_penalties
+from .penalties import Blocks, Penalties, analyse, owners_of, read_penalties, supports_of
 from .projected import Projected
 from .reduced import FLOAT32_CONDITION_LIMIT
 
@@ -41,12 +41,14 @@ def ridge(X: Any, y: Any, *, groups: Any = None, weights: Any = None, intercept:
     """
     matrix, y, weights = _read_data(X, y, weights)
     if groups is None:
-        labels, shape = np.zeros(matrix.shape[1], np.int32), ()
+        labels, shape, group_names = np.zeros(matrix.shape[1], np.int32), (), None
     else:
         levels, labels = inputs.read_labels("groups", groups, matrix.shape[1])
-        shape = levels.shape
+        shape, group_names = levels.shape, tuple(map(str, levels.tolist()))
     penalties = Penalties(owners=owners_of(labels, (shape or (1,))[0]))
-    return regression(matrix, y, weights, intercept, penalties, (), shape, inputs.column_names(X))
+    return regression(matrix, y, weights, intercept, penalties, (), shape, inputs.column_names(X)).replace(
+        penalty_names=group_names
+    )
 
 
 def penalized(X: Any, y: Any, penalties: Any, *, weights: Any = None, intercept: bool = True) -> Smoother:
@@ -94,7 +96,14 @@ def regression(
     check_not_flattened({"X": X, "y": y}, row_weights, names)
     found = prepare(_factorise, X, row_weights, penalties, intercept=intercept)
     response, valid = prepare(_respond, X, y, row_weights, found, penalties.valid, intercept=intercept)
-    model = Linear(X=X, blocks=blocks, centre=found.centre, coefficients=found.coefficients, names=names)
+    model = Linear(
+        supports=supports_of(blocks) if blocks else (penalties.owners.labels, np.arange(X.shape[1], dtype=np.int32)),
+        X=X,
+        blocks=blocks,
+        centre=found.centre,
+        coefficients=found.coefficients,
+        names=names,
+    )
     smoother = Projected(
         weights=row_weights,
         response=response,

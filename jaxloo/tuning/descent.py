@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from ..dispatch import map_chunks
 from ..precision import eps
-from ..tree import select
+from ..progress import count_step
+from ..tree import Tree, select, static
 from .newton import NEWTON, NewtonState
 
 Scalar = Callable[[Array], Array]
@@ -22,6 +23,13 @@ class History(NamedTuple):
 
     log_lam: Array
     score: Array
+
+
+class Settings(Tree):
+    bar: Array | None
+    optimizer: Any = static()
+    max_steps: int = static()
+    history: bool = static()
 
 
 class Point(NamedTuple):
@@ -37,10 +45,12 @@ class Descent(NamedTuple):
     history: History | None
 
 
-def not_started(x: Array, max_steps: int, history: bool) -> Descent:
-    blank = jnp.full((max_steps, len(x) + 1), jnp.nan, x.dtype)
+def not_started(x: Array, settings: Settings) -> Descent:
+    blank = jnp.full((settings.max_steps, len(x) + 1), jnp.nan, x.dtype)
     best = Point(x, jnp.array(jnp.inf, x.dtype), jnp.zeros_like(x))
-    return Descent(best, jnp.array(False), jnp.int32(0), History(blank[:, 1:], blank[:, 0]) if history else None)
+    return Descent(
+        best, jnp.array(False), jnp.int32(0), History(blank[:, 1:], blank[:, 0]) if settings.history else None
+    )
 
 
 def derivatives(function: Scalar, x: Array) -> tuple[Array, Array, Array]:
@@ -69,24 +79,25 @@ def differences(function: Scalar, x: Array, footprint: int) -> tuple[Array, Arra
 def descend(
     score: Scalar,
     second_order: Any,
-    optimizer: Any,
     start: Array,
     box: Box,
     earlier: Descent,
-    max_steps: int,
+    settings: Settings,
+    wanted: Array | bool = True,
     flat: float = 1e-8,
 ) -> Descent:
     """Descend from `start`, until the slope of the score's log is below `flat`, or Newton's method converges.
 
-    That method takes the score's value, gradient and Hessian from `second_order(x)`.
+    That method takes the score's value, gradient and Hessian from `second_order(x)`. Unless the descent is
+    `wanted`, it takes no step.
     """
-    flat = max(flat, 100 * eps(start))
+    optimizer, flat = settings.optimizer, max(flat, 100 * eps(start))
     update = optax.with_extra_args_support(optimizer).update
 
     def newton_step(x: Array, state: Any, unit: Array) -> tuple[Point, Array, Any, Array, Array]:
         value, gradient, hessian = second_order(x)
         updates, state = update(gradient, state, x, value=value, hessian=hessian, box=box)
-        return Point(x, value, gradient), updates, state, unit, state.converged
+        return Point(x, value, gradient), updates, state, unit, state.finished
 
     def optax_step(x: Array, state: Any, unit: Array) -> tuple[Point, Array, Any, Array, Array]:
         value, gradient = jax.value_and_grad(score)(x)
@@ -107,6 +118,7 @@ def descend(
     def step(carry: Any) -> Any:
         x, state, unit, found, _ = carry
         point, updates, state, unit, converged = (newton_step if optimizer is NEWTON else optax_step)(x, state, unit)
+        count_step(settings.bar, point.score)
         history = found.history and History(
             *(a.at[found.steps].set(b) for a, b in zip(found.history, point[:2], strict=True))
         )
@@ -119,14 +131,15 @@ def descend(
         converged = converged & ~stuck & (better | (optimizer is NEWTON))
         return moved, state, unit, Descent(best, converged, found.steps + 1, history), converged | stuck
 
-    fresh = not_started(start, 0, False)._replace(steps=earlier.steps, history=earlier.history)
-    carry = (start, optimizer.init(start), jnp.array(jnp.nan, start.dtype), fresh, jnp.array(False))
+    fresh = not_started(start, settings)._replace(steps=earlier.steps, history=earlier.history)
+    carry = (start, optimizer.init(start), jnp.array(jnp.nan, start.dtype), fresh, jnp.logical_not(wanted))
     carry = jax.tree.map(
         lambda a, b: jnp.asarray(a, b.dtype), carry, carry if optimizer is NEWTON else jax.eval_shape(step, carry)
     )
-    last, state, _, found, _ = lax.while_loop(lambda c: ~c[4] & (c[3].steps < max_steps), step, carry)
+    last, state, _, found, _ = lax.while_loop(lambda c: ~c[4] & (c[3].steps < settings.max_steps), step, carry)
     if isinstance(state, NewtonState):
         # The step that showed convergence is too small to need checking, and doubles the digits.
+        found = found._replace(converged=found.converged & ~state.cornered)
         tiny = found.converged & (jnp.abs(last - state.params) < 0.1)
         found = found._replace(best=Point(jnp.where(tiny, last, state.params), state.value, state.gradient))
     return found

@@ -12,13 +12,14 @@ from jax.flatten_util import ravel_pytree
 
 from ..criteria import check_penalised, gcv, search_range
 from ..dispatch import read_log_lam
-from ..inputs import check_count, check_flag, read_numbers
-from ..objective import Criterion, Objective, read_objective
+from ..inputs import read_numbers
+from ..objective import Criterion, Objective, criterion_name, read_objective
 from ..precision import answer, cast, jit, narrowed
+from ..progress import step_counter
 from ..smoother import Smoother
-from .descent import History, descend, not_started
+from .descent import History, Settings, descend, not_started
 from .newton import NEWTON
-from .tune import Tuned, check_optimizer, optimum, report
+from .tune import Tuned, optimum, read_settings, report
 
 _LBFGS = optax.lbfgs()
 _ROOM = 10.0  # the useful range of log λ moves with the parameters
@@ -39,6 +40,7 @@ def tune_jointly(
     init: Any = None,
     max_steps: int = 200,
     history: bool = False,
+    progress: bool = False,
     **keywords: Any,
 ) -> TunedJointly:
     """Minimise a criterion over `params` and log λ together.
@@ -48,7 +50,7 @@ def tune_jointly(
         params: a pytree of starting values, all unconstrained; tune the log of a length scale.
         optimizer: an optax `GradientTransformation`. The default is L-BFGS.
         init: the log λ to start from. The default is the best one at the starting `params`.
-        criterion, max_steps, history: as for `tune`.
+        criterion, max_steps, history, progress: as for `tune`.
     """
     if not callable(build):
         raise TypeError(f"build must be a function from params to a smoother, but is {build!r}.")
@@ -59,31 +61,27 @@ def tune_jointly(
     init = None if init is None else read_log_lam(smoother, init, "init")
     if np.ndim(init) == 2:
         raise ValueError("init must be one log_lam for all targets; tune_jointly minimises their mean score.")
-    options = (
-        build,
-        check_optimizer(optimizer) or _LBFGS,
-        check_count("max_steps", max_steps, 1),
-        check_flag("history", history),
-    )
-    results = answer(smoother.dtype, lambda: _tune_jointly(smoother, params, objective, init, *options))
-    return TunedJointly(**results)
+    with step_counter(progress) as bar:
+        settings = read_settings(optimizer or _LBFGS, max_steps, history, bar)
+        results = answer(smoother.dtype, lambda: _tune_jointly(smoother, params, objective, init, settings, build))
+    return TunedJointly(**results, criterion_name=criterion_name(criterion))
 
 
-@jit("build", "optimizer", "max_steps", "history")
+@jit("build")
 def _tune_jointly(
     smoother: Smoother,
     params: Any,
     objective: Objective,
     init: Array | None,
+    settings: Settings,
     build: Callable[[Any], Smoother],
-    optimizer: Any,
-    max_steps: int,
-    history: bool,
 ) -> dict[str, Any]:
     smoother, objective = narrowed((smoother, objective))
     (low, high), k = search_range(smoother), smoother.penalty_count
     if init is None:
-        init = optimum(smoother, objective, None, (low, high), NEWTON, max_steps, False).best.x
+        init = optimum(
+            smoother, objective, None, (low, high), settings.replace(optimizer=NEWTON, history=False, bar=None)
+        ).best.x
         # On a plateau λ would stay put while the parameters change.
         init = jnp.clip(init, low + 0.2 * (high - low), high - 0.2 * (high - low))
     flat, unravel = ravel_pytree(cast(params, smoother.dtype))
@@ -96,7 +94,7 @@ def _tune_jointly(
         return jnp.mean(objective(narrowed(build(unravel(x[k:]))), x[:k]))
 
     start = jnp.clip(jnp.concatenate([init.astype(flat.dtype), flat]), *box)
-    found = descend(score, None, optimizer, start, box, not_started(start, max_steps, history), max_steps, flat=1e-5)
+    found = descend(score, None, start, box, not_started(start, settings), settings, flat=1e-5)
     params = unravel(found.best.x[k:])
     smoother = narrowed(build(params))
     track = found.history and History(found.history.log_lam[:, :k], found.history.score)

@@ -21,12 +21,13 @@ class NewtonState(NamedTuple):
     direction: Array  # Newton's step from there
     stretch: Array  # per coordinate, for crossing plateaus
     fraction: Array  # of the step, after backtracking
-    converged: Array
+    cornered: Array  # whether a step has met an undefined score since the last full one
+    finished: Array
 
 
 def _init(params: Array) -> NewtonState:
     zero, one = jnp.zeros_like(params), jnp.ones((), params.dtype)
-    return NewtonState(params, jnp.inf * one, zero, zero, zero + 1, one, jnp.array(False))
+    return NewtonState(params, jnp.inf * one, zero, zero, zero + 1, one, jnp.array(False), jnp.array(False))
 
 
 def _direction(gradient: Array, hessian: Array, free: Array) -> Array:
@@ -66,11 +67,12 @@ def _update(
     creeping = (direction * state.direction > 0.5) & (jnp.abs(jnp.abs(direction) - 1) < 0.3) & ~inwards
     stretch = jnp.where(creeping & (direction * gradient < 0), jnp.minimum(3 * state.stretch, 9), 1)
     onwards = NewtonState(
-        params, value, gradient, direction, stretch, jnp.minimum(2 * state.fraction, 1), state.converged
+        params, value, gradient, direction, stretch, jnp.minimum(2 * state.fraction, 1), state.cornered, state.finished
     )
     stretched = jnp.any(state.stretch > 1)
     back = state._replace(stretch=jnp.ones_like(params), fraction=jnp.where(stretched, 1, 0.25) * state.fraction)
-    state = select(accepted, onwards, back)
+    cornered = jnp.where(accepted & (state.fraction == 1), False, state.cornered | ~jnp.isfinite(value))
+    state = select(accepted, onwards, back)._replace(cornered=cornered)
 
     limited = jnp.clip(state.direction, -_LONGEST_STEP, _LONGEST_STEP)
     scaled = state.direction * jnp.minimum(1, _LONGEST_STEP / jnp.max(jnp.abs(state.direction)))
@@ -82,8 +84,8 @@ def _update(
     gain = jnp.sum(jnp.abs(state.gradient * (target - state.params)))
     leaving_plateau = accepted & jnp.any(inwards & (jnp.abs(step) > 0.3))
     settled = (gain <= worthwhile * jnp.abs(state.value)) & ~(leaving_plateau & (gain > noise / 16))
-    converged = settled | (jnp.max(jnp.abs(target - state.params)) <= eps(value) ** (1 / 3))
-    return target - params, state._replace(converged=converged & jnp.isfinite(state.value))
+    finished = settled | (jnp.max(jnp.abs(target - state.params)) <= eps(value) ** (1 / 3))
+    return target - params, state._replace(finished=finished)
 
 
 NEWTON = optax.GradientTransformationExtraArgs(_init, _update)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from ..dispatch import map_grid
 from ..precision import eps
 from ..smoother import Smoother
 from ..tree import select
-from .descent import Box, Descent, Point, derivatives, descend, differences, not_started
+from .descent import Box, Descent, Point, Settings, derivatives, descend, differences, not_started
 
 Score = Callable[[Smoother, Array], Array]
 
@@ -27,11 +27,9 @@ class Search(NamedTuple):
     smoother: Smoother
     score: Score
     box: Box
-    optimizer: Any
-    max_steps: Any
-    history: bool
+    settings: Settings
 
-    def descend(self, start: Array, earlier: Descent) -> Descent:
+    def descend(self, start: Array, earlier: Descent, wanted: Array | bool = True) -> Descent:
         exact = functools.partial(self.score, self.smoother)
 
         def second_order(x: Array) -> tuple[Array, Array, Array]:
@@ -39,7 +37,7 @@ class Search(NamedTuple):
                 return differences(exact, x, self.smoother.footprint)
             return derivatives(functools.partial(self.score, self.smoother.quadratic(x)), x)
 
-        return descend(exact, second_order, self.optimizer, start, self.box, earlier, self.max_steps)
+        return descend(exact, second_order, start, self.box, earlier, self.settings, wanted)
 
     def scan(self, smoother: Smoother, points: Array) -> Array:
         """Scores at points (..., k), with +inf where they are undefined."""
@@ -47,7 +45,7 @@ class Search(NamedTuple):
         return jnp.where(jnp.isnan(scores), jnp.inf, scores).reshape(points.shape[:-1])
 
     def blank(self) -> Descent:
-        return not_started(self.box[0], self.max_steps, self.history)
+        return not_started(self.box[0], self.settings)
 
 
 def from_start(search: Search, start: Array) -> Descent:
@@ -99,7 +97,7 @@ def one_penalty(search: Search) -> Descent:
 
     def hopeful(carry: tuple[Descent, Array]) -> Array:
         found, hopes = carry
-        return (jnp.min(hopes) < found.best.score - margin) & (found.steps < search.max_steps)
+        return (jnp.min(hopes) < found.best.score - margin) & (found.steps < search.settings.max_steps)
 
     return lax.while_loop(hopeful, step, (search.blank(), hopes))[0]
 
@@ -142,7 +140,7 @@ def many_penalties(search: Search) -> Descent:
     inner = low + 0.2 * (high - low), high - 0.2 * (high - low)
     common = jnp.clip(diagonal[chosen], *inner)
 
-    grid = jnp.linspace(low, high, 48 if k <= 100 else 16, dtype=low.dtype).T
+    grid = jnp.linspace(low, high, min(search.smoother.scan_points, 48 if k <= 100 else 16), dtype=low.dtype).T
     spacing, axes = grid[:, 1] - grid[:, 0], jnp.arange(k)
 
     def basins(point: Point, anywhere: Array) -> tuple[Array, Array]:
@@ -169,11 +167,11 @@ def many_penalties(search: Search) -> Descent:
         start = jnp.where(first, jnp.where(jnp.isfinite(scores), jnp.clip(start, *inner), common), start)
 
         going = first | (spent < affordable) | (sure & (spent < affordable + 2))
-        new = search._replace(max_steps=jnp.where(going, search.max_steps, 0)).descend(start, found)
+        new = search.descend(start, found, going)
         improved = going & _beats(new.best, best)
         found = _merge(found, new, improved)
         tried = (tried | (jump & hopping & (jnp.sum(jump) == 1))) & ~improved
-        going &= jnp.isfinite(found.best.score) & (found.steps < search.max_steps)
+        going &= jnp.isfinite(found.best.score) & (found.steps < search.settings.max_steps)
         return _Progress(found, tried, spent + ~(sure & improved), improved, going)
 
     blank = search.blank()

@@ -12,18 +12,20 @@ from ..criteria import check_penalised, df, gcv, search_range
 from ..dispatch import map_targets, read_log_lam, user_shape
 from ..fitting import Fit, fit
 from ..inputs import check_count, check_flag
-from ..objective import Criterion, Objective, read_objective
+from ..objective import Criterion, Objective, criterion_name, read_objective
 from ..precision import answer, jit, narrowed
+from ..progress import step_counter
 from ..smoother import Smoother
-from ..tree import Tree
-from .descent import Box, Descent, History
+from ..tree import Tree, static
+from .descent import Box, Descent, History, Settings
 from .implicit import at_optimum
 from .newton import NEWTON
 from .search import Search, from_start, many_penalties, one_penalty
+from .summary import summarise
 
 
 class Tuned(Tree):
-    """The result of `tune`.
+    """The result of `tune`. It prints as a table.
 
     Attributes:
         log_lam, lam: the best penalties found.
@@ -43,6 +45,7 @@ class Tuned(Tree):
     at_bound: Array
     history: History | None
     smoother: Smoother
+    criterion_name: str = static()
 
     @property
     def fit(self) -> Fit:
@@ -51,6 +54,9 @@ class Tuned(Tree):
 
     def predict(self, new: Any, **options: Any) -> Array:
         return self.fit.predict(new, **options)
+
+    def __repr__(self) -> str:
+        return summarise(self)
 
 
 def tune(
@@ -62,6 +68,7 @@ def tune(
     max_steps: int = 1000,
     per_target: bool = False,
     history: bool = False,
+    progress: bool = False,
     **keywords: Any,
 ) -> Tuned:
     """Minimise a criterion over log λ, in one compiled loop.
@@ -75,6 +82,7 @@ def tune(
         max_steps: the most steps to take, over all descents.
         per_target: give each target its own λ. By default they share one, for their mean score.
         history: record every step.
+        progress: show a tqdm bar.
     """
     check_penalised(smoother, "tune")
     objective = read_objective(smoother, criterion, keywords)
@@ -83,61 +91,42 @@ def tune(
         init = read_log_lam(smoother, init, "init")
         if init.ndim == 2 and not per_target:
             raise ValueError("init gives each target its own start, which needs per_target=True.")
-    options = (
-        check_optimizer(optimizer) or NEWTON,
-        check_count("max_steps", max_steps, 1),
-        per_target,
-        check_flag("history", history),
-    )
-    results = answer(smoother.dtype, lambda: _tune(smoother, objective, init, *options))
-    return Tuned(**results, smoother=smoother)
+    with step_counter(progress) as bar:
+        settings = read_settings(optimizer or NEWTON, max_steps, history, bar)
+        results = answer(smoother.dtype, lambda: _tune(smoother, objective, init, settings, per_target))
+    return Tuned(**results, smoother=smoother, criterion_name=criterion_name(criterion))
 
 
-def check_optimizer(optimizer: Any) -> Any:
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise TypeError(
-            f"optimizer must be an optax GradientTransformation such as optax.adam(0.1), but is {optimizer!r}."
-        )
-    return optimizer
+def read_settings(optimizer: Any, max_steps: Any, history: Any, bar: Any) -> Settings:
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"optimizer must be an optax optimiser such as optax.adam(0.1), but is {optimizer!r}.")
+    max_steps, history = check_count("max_steps", max_steps, 1), check_flag("history", history)
+    return Settings(optimizer=optimizer, max_steps=max_steps, history=history, bar=bar)
 
 
-@jit("optimizer", "max_steps", "per_target", "history")
+@jit("per_target")
 def _tune(
-    smoother: Smoother,
-    objective: Objective,
-    init: Array | None,
-    optimizer: Any,
-    max_steps: int,
-    per_target: bool,
-    history: bool,
+    smoother: Smoother, objective: Objective, init: Array | None, settings: Settings, per_target: bool
 ) -> dict[str, Any]:
     smoother, objective = narrowed((smoother, objective))
     init = None if init is None else lax.stop_gradient(init.astype(smoother.dtype))
     box = search_range(smoother)
 
     def one(smoother: Smoother, init: Array | None) -> dict[str, Any]:
-        return report(smoother, objective, optimum(smoother, objective, init, box, optimizer, max_steps, history), box)
+        return report(smoother, objective, optimum(smoother, objective, init, box, settings), box)
 
     if not per_target:
         return one(smoother, init)
     starts = None if init is None else jnp.broadcast_to(init, (smoother.response.y.shape[1], smoother.penalty_count))
     results = map_targets(one, smoother, starts, footprint=8 * smoother.footprint)
-    if history:
+    if settings.history:
         results["history"] = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 1), results["history"])
     return results
 
 
-def optimum(
-    smoother: Smoother,
-    objective: Objective,
-    init: Array | None,
-    box: Box,
-    optimizer: Any,
-    max_steps: int,
-    history: bool,
-) -> Descent:
+def optimum(smoother: Smoother, objective: Objective, init: Array | None, box: Box, settings: Settings) -> Descent:
     smoother, objective = lax.stop_gradient((smoother, objective))
-    search = Search(smoother, lambda s, x: jnp.mean(objective(s, x)), box, optimizer, max_steps, history)
+    search = Search(smoother, lambda s, x: jnp.mean(objective(s, x)), box, settings)
     if init is not None:
         return lax.stop_gradient(from_start(search, init))
     return lax.stop_gradient((one_penalty if smoother.penalty_count == 1 else many_penalties)(search))

@@ -1,0 +1,133 @@
+"""Hard numerical cases, against 60-digit arithmetic."""
+
+import mpmath
+import numpy as np
+import oracles
+import pytest
+from oracles import close
+
+import jaxloo as jl
+
+N, P = 40, 28
+
+
+def exact(X, y, w, penalty):
+    """Leverages, LOO residuals and coefficients, with an intercept. `penalty` lists (λ, S)."""
+    with mpmath.workdps(60):
+        big = np.vectorize(mpmath.mpf, otypes=[object])
+        A, y, w = big(np.column_stack([np.ones(len(X)), X])), big(y), big(w)
+        normal = A.T @ (w[:, None] * A) + sum(mpmath.mpf(lam) * big(np.pad(S, (1, 0))) for lam, S in penalty)
+        Z = A @ np.array((mpmath.matrix(normal.tolist()) ** -1).tolist())
+        h, coef = w * (Z * A).sum(axis=1), Z.T @ (w * y)
+        return h.astype(float), ((y - A @ coef) / (1 - h)).astype(float), coef[1:].astype(float)
+
+
+def hard(kind, random):
+    X, w, lam = random.normal(size=(N, P)), np.ones(N), 1e-3
+    y = X @ random.normal(size=P) + random.normal(size=N)
+    if kind == "scales":
+        X, lam = (X + X[:, :1]) * random.permutation(np.geomspace(1e-8, 1e8, P)), 1e-12
+    elif kind == "collinear":
+        X, lam = X[:, :1] + 1e-6 * X, 1e-12
+    elif kind == "timestamps":
+        X[:, 3], y = 1.7e12 + np.round(1e5 * X[:, 3]), y + 1e9
+    elif kind == "missing-code":
+        X[7, 2] = 999999
+    elif kind == "weights":
+        w = 10 ** random.uniform(-2, 2, N)
+        w[:3], w[3:6], w[6:8] = 1e8, 1e-8, 0
+    elif kind == "dummies":
+        X[:, :4], X[:, 4], X[:, 5] = np.eye(4)[np.arange(N) % 4], X[:, 6], 0
+    elif kind == "saturated":
+        w[P + 1 :], lam = 0, 1e-12
+    elif kind == "wide":
+        w[P - 8 :], lam = 0, 1e-12
+    return X, y, w, lam
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(P) % 2], ids=["one", "several"])
+@pytest.mark.parametrize(
+    "kind", ["scales", "collinear", "timestamps", "missing-code", "weights", "dummies", "saturated", "wide"]
+)
+def test_ridge(kind, groups):
+    X, y, w, lam = hard(kind, np.random.default_rng(0))
+    h, r, coef = exact(X, y, w, [(lam, np.eye(P))])
+    smoother = jl.ridge(X, y, weights=w, groups=groups)
+    close(jl.hat_diag(smoother, np.log(lam)), h, 1e-8)
+    close(jl.loo_residuals(smoother, np.log(lam)), r, 1e-8)
+    spread = X.std(axis=0) + (X.std(axis=0) == 0)
+    close(jl.fit(smoother, np.log(lam)).coef * spread, coef * spread, 1e-7)
+
+
+@pytest.mark.parametrize("lam", [(1e-6, 1e12), (1e12, 1e-6), (1e12, 1e12)])
+def test_a_large_penalty_does_not_erase_a_small_one(lam):
+    X, y, w, _ = hard("dummies", np.random.default_rng(1))
+    along = [oracles.second_differences(k).T @ oracles.second_differences(k) for k in (4, 7)]
+    penalties = [np.kron(along[0], np.eye(7)), np.kron(np.eye(4), along[1])]
+    _, r, _ = exact(X, y, w, list(zip(lam, penalties, strict=True)))
+    close(jl.loo_residuals(jl.penalized(X, y, penalties, weights=w), np.log(lam)), r, 1e-8)
+
+
+def test_three_points():
+    line = jl.ols([[-1], [0], [1]], [1, 0, 1])
+    close(jl.hat_diag(line), [5 / 6, 1 / 3, 5 / 6], 1e-14)
+    close(jl.loo_residuals(line), [2.0, -1, 2], 1e-14)
+    close(jl.loo(line), 3.0, 1e-14)
+    close(jl.gcv(line), 2.0, 1e-14)
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(P) % 2], ids=["one", "several"])
+def test_leverage_one_is_undefined_not_plausible(groups):
+    X, y, w, _ = hard("", np.random.default_rng(2))
+    X[:, 0] = X[:, 1] + (np.arange(N) == 9)
+    smoother = jl.ridge(X, y, weights=w, groups=groups)
+    assert jl.loo(smoother, -np.inf) == np.inf
+    assert np.flatnonzero(np.isnan(jl.loo_residuals(smoother, -np.inf))).tolist() == [9]
+    assert np.isfinite(jl.gcv(smoother, -np.inf))
+    assert jl.gcv(smoother, -np.inf, gamma=1.5) == np.inf
+    interpolating = jl.ridge(X, y, weights=np.arange(N) < 20, groups=groups)
+    assert jl.gcv(interpolating, -np.inf) == np.inf
+    close(jl.df(smoother, np.inf), 1.0)
+
+
+def test_rank_deficient_least_squares_has_least_norm():
+    X, y, w, _ = hard("dummies", np.random.default_rng(3))
+    fit = jl.fit(jl.ols(X, y, weights=w))
+    intercept, coef = oracles.coefficients(X, y, w, [])
+    close(fit.coef, coef)
+    close(fit.intercept, intercept)
+    close(fit.df, P - 2.0)
+
+
+def test_the_constant_in_a_spline_basis_is_not_a_second_intercept():
+    random = np.random.default_rng(4)
+    x, y = random.uniform(size=N), random.normal(size=N)
+    X, D = oracles.b_splines(x, P, x), oracles.second_differences(P)
+    fitted = jl.fit(jl.penalized(X, y, D.T @ D, weights=np.ones(N)), 1.0).fitted
+    close(fitted, oracles.regression(X, y, np.ones(N), [np.exp(0.5) * D], X, intercept=False))
+
+
+def test_rounding_in_an_unpenalised_row_is_not_a_penalty():
+    X, y, w, _ = hard("", np.random.default_rng(5))
+    root = np.random.default_rng(6).normal(size=(P - 1, P))
+    clean, dirty = (root * np.where(np.arange(P) == 3, size, 1) for size in (0, 1e-16))
+    close(*(jl.loo(jl.penalized(X, y, r.T @ r, weights=w), 2.0) for r in (dirty, clean)))
+
+
+def test_blocks_of_rows():
+    """Large enough for the passes over the rows to go block by block, with a ragged last one."""
+    random = np.random.default_rng(7)
+    X, y, w = random.normal(size=(12_347, 260)), random.normal(size=12_347), random.uniform(size=12_347)
+    A = np.sqrt(w)[:, None] * (X - np.average(X, 0, w))
+    h = w / w.sum() + np.sum(A * np.linalg.solve(A.T @ A + 50 * np.eye(260), A.T).T, axis=1)
+    e = y - oracles.regression(X, y, w, [np.sqrt(50) * np.eye(260)], X)
+    close(jl.loo_residuals(jl.ridge(X, y, weights=w), np.log(50)), e / (1 - h))
+
+
+def test_kernel_with_uneven_weights():
+    X, y, w, _ = hard("weights", np.random.default_rng(8))
+    X = np.round(4 * X)  # so that the kernel is exact
+    h, r, _ = exact(X, y, w, [(0.1, np.eye(P))])
+    smoother = jl.kernel_ridge(X @ X.T, y, weights=w, intercept=True)
+    close(jl.hat_diag(smoother, np.log(0.1)), h, 1e-8)
+    close(jl.loo_residuals(smoother, np.log(0.1))[w > 0], r[w > 0], 1e-7)

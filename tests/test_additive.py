@@ -1,0 +1,96 @@
+import jax
+import numpy as np
+import oracles
+import pandas as pd
+import polars as pl
+import pytest
+from oracles import close
+from scipy.linalg import block_diag
+from sklearn.datasets import load_diabetes
+
+import jaxloo as jl
+
+N = 200
+random = np.random.default_rng(0)
+DATA = pd.DataFrame({"a": random.uniform(size=N), "b": random.normal(size=N), "g": random.choice(list("xyz"), N)})
+y = (np.sin(4 * DATA.a) * DATA.b + (DATA.g == "y") * DATA.a + 0.2 * random.normal(size=N)).to_numpy()
+A, B = (oracles.b_splines(DATA[c].to_numpy(), 5, DATA[c].to_numpy()) for c in "ab")
+LEVELS, D = pd.get_dummies(DATA.g).to_numpy(float), oracles.second_differences(5)
+
+# From mgcv_reference.R: each spline's df, then at the first three rows the fit, s5's effect and its error.
+MGCV = {
+    jl.gcv: (
+        [2.915088119, 3.183475885],
+        [209.41210615, 73.44618621, 187.00309175],
+        [17.63714425, -43.55739158, 3.16363524],
+        [3.269475889, 5.814607568, 2.782931330],
+    ),
+    jl.reml: (
+        [2.878069469, 3.122418853],
+        [209.2452749, 73.4326463, 187.1007696],
+        [17.494615230, -43.555327794, 3.128875923],
+        [3.229083290, 5.790547763, 2.749229630],
+    ),
+}
+
+
+@pytest.mark.parametrize("criterion", MGCV, ids=["gcv", "reml"])
+def test_agrees_with_mgcv(criterion):
+    X, target = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
+    terms = [jl.spline("age"), jl.spline("s5"), jl.linear("bmi"), jl.factor("sex")]
+    fit = jl.tune(jl.additive(X, target, terms), criterion).fit
+    ours = (list(fit.term_df.values())[:2], fit.fitted[:3], *fit.partial("spline(s5)", X[:3]))
+    for got, want in zip(ours, MGCV[criterion], strict=True):
+        close(got, want, 1e-4)
+
+
+def literal(columns, roots):
+    X = np.column_stack(columns)
+    return oracles.regression(X, y, np.ones(N), [block_diag(*roots)], X)
+
+
+def test_a_tensor_beside_its_main_effect_and_a_random_effect():
+    smoother = jl.additive(DATA, y, [jl.tensor("a", "b"), jl.spline("a", k=5), jl.factor("g", random=True)])
+    fit = jl.fit(smoother, 2 * np.log([0.1, 0.2, 3, 4]))
+    tensor_root = np.vstack([0.1 * np.kron(D, np.eye(5)), 0.2 * np.kron(np.eye(5), D)])
+    close(
+        fit.fitted,
+        literal([(A[:, :, None] * B[:, None]).reshape(N, -1), A, LEVELS], [tensor_root, 3 * D, 4 * np.eye(3)]),
+    )
+    close(fit.intercept + sum(fit.partial(term).effect for term in fit.terms), fit.fitted)
+    close(1 + sum(fit.term_df.values()), fit.df)
+    assert max(fit.partial(term).standard_error.max() for term in fit.terms) < 5
+
+
+def test_a_curve_for_each_level():
+    terms = [jl.spline("a", k=5, by="g"), jl.linear("a")]
+    fit = jl.fit(jl.additive(pl.DataFrame(DATA.to_dict("list")), y, terms), 2 * np.log([1, 2, 3]))
+    close(fit.predict(DATA[["g", "a"]]), literal([A * level[:, None] for level in LEVELS.T], [D, 2 * D, 3 * D]))
+    with pytest.raises(ValueError, match=r"'g' has levels.*\['w'\]"):
+        fit.predict(DATA.replace("x", "w"))
+    with pytest.raises(ValueError, match="no column 'g'"):
+        fit.predict(DATA[["a"]])
+
+
+def test_beyond_the_data():
+    fit = jl.fit(jl.additive(DATA, y, [jl.spline("a", period=(0, 1)), jl.spline("b")]), 0.0)
+    cyclic = fit.partial(0, np.array([0, 0.3, 1, 5.3])).effect
+    close(cyclic[2:], cyclic[:2])
+    steps = np.diff(fit.partial(1, DATA.b.max() + np.array([-1e-6, 0, 1, 2, 3])).effect)
+    close(steps * [1e6, 1, 1, 1], np.full(4, steps[-1]), 1e-4)
+
+
+def test_dates():
+    dated = DATA.assign(a=pd.Timestamp("2030-01-01") + pd.to_timedelta(DATA.a, unit="h"))
+    close(*(jl.fit(jl.additive(data, y, [jl.spline("a")]), 0.0).predict(data) for data in (dated, DATA)))
+
+
+def test_a_traced_factor_with_its_levels_listed():
+    table = np.column_stack([DATA.a, LEVELS.argmax(axis=1)])
+
+    def score(table):
+        return jl.gcv(jl.additive(table, y, [jl.spline(0, k=5), jl.factor(1, levels=[0, 1, 2])]), 0.0)
+
+    scores = jax.vmap(score)(np.stack([table, table + [0, 1]]))
+    close(scores[0], score(table))
+    assert np.isnan(scores[1])

@@ -15,37 +15,45 @@ class Axis(Tree):
     """Measures values from an origin, in float64 where they are concrete. Times count in seconds."""
 
     origin: Any
-    kind: str = static()  # "numbers", "dates" or "durations"
+    coarse: Any  # whether float32 is too coarse for values of this size and spread
+    kind: str = static(default="numbers")  # or "dates" or "durations"
 
     def measure(self, name: str, values: Any) -> Any:
         kind, whole, fraction = _split(name, values)
         if kind != self.kind:
             raise TypeError(f"{name} holds {kind}, but the fit was made on {self.kind}; use the same.")
-        return _distance(whole, fraction, self.origin)
+        return self.distance(whole) + fraction
+
+    def distance(self, values: Any) -> Any:
+        if not is_concrete((values, self)):
+            distance = values - narrowed(self.origin).astype(jnp.result_type(values, 1.0))
+            return jnp.where(self.coarse & (distance.dtype == jnp.float32), jnp.nan, distance)
+        values, origin = np.asarray(values), np.asarray(self.origin, np.float64)
+        if values.dtype.kind == "i" and np.all((origin % 1 == 0) & (np.abs(origin) < 2**62)):
+            return (values.astype(np.int64) - origin.astype(np.int64)).astype(np.float64)
+        return values.astype(np.float64) - origin
 
     def values_at(self, distances: np.ndarray) -> np.ndarray:
         values = distances + np.float64(self.origin)
-        return (
-            values
-            if self.kind == "numbers"
-            else np.round(1e6 * values).astype("M8[us]" if self.kind == "dates" else "m8[us]")
-        )
+        if self.kind == "numbers":
+            return values
+        return np.round(1e6 * values).astype("M8[us]" if self.kind == "dates" else "m8[us]")
+
+
+def axis_for(values: Any, kind: str = "numbers") -> Axis:
+    """An axis for values (rows,), or one for each column of values (rows, inputs)."""
+    if not is_concrete(values) or not len(values):
+        return Axis(origin=np.zeros(values.shape[1:], np.float32), coarse=np.zeros(values.shape[1:], bool), kind=kind)
+    narrow, values = values.dtype == np.float32, np.asarray(values, np.float64)
+    coarse = (np.ptp(values, axis=0) < 1e-5 * np.abs(values[0])) & (np.ptp(values, axis=0) > 0) & (not narrow)
+    return Axis(origin=values[0].copy(), coarse=coarse, kind=kind)
 
 
 def read_axis(name: str, values: Any) -> tuple[Axis, Any, Any]:
     """The axis, the values measured along it, and the values in the type that they came in."""
     kind, whole, fraction = _split(name, values)
-    origin = np.float64(np.asarray(whole)[0] if len(whole) else 0) if is_concrete(whole) else jnp.zeros((), float)
-    return Axis(origin=origin, kind=kind), _distance(whole, fraction, origin), whole
-
-
-def _distance(whole: Any, fraction: Any, origin: Any) -> Any:
-    if not is_concrete((whole, origin)):
-        return whole - narrowed(origin).astype(jnp.result_type(whole, 1.0)) + fraction
-    whole = np.asarray(whole)
-    if whole.dtype.kind == "i" and float(origin).is_integer() and abs(float(origin)) < 2**62:
-        return (whole.astype(np.int64) - int(origin)).astype(np.float64) + fraction
-    return whole.astype(np.float64) - np.float64(origin) + fraction
+    axis = axis_for(whole, kind)
+    return axis, axis.distance(whole) + fraction, whole
 
 
 def _split(name: str, values: Any) -> tuple[str, Any, Any]:

@@ -50,12 +50,12 @@ def _data_term_jvp(function: Function, shapes: Any, primals: Any, tangents: Any)
 
     directions, place = moving(tangents[0])
     if directions:
-        constant = jax.tree.map(_only_once, smoother)
 
         def of_change(*change: Array) -> Any:
-            return function(constant.first_order(place(change)), log_lam, options)
+            return function(smoother.first_order(place(change)), log_lam, options)
 
-        terms.append(jax.jvp(of_change, [jnp.zeros_like(d) for d in directions], directions)[1])
+        moved = jax.jvp(of_change, [jnp.zeros_like(d) for d in directions], directions)[1]
+        terms.append([a * _not_differentiable(smoother) for a in moved])
 
     # The derivative in log λ is zero too, but has a derivative in the data: the mixed one.
     for leaf, direction in enumerate(jax.tree.leaves(tangents[1:])):
@@ -92,10 +92,10 @@ def moving(tangent: Any) -> tuple[list[Array], Callable[[Any], Any]]:
 
 
 @jax.custom_jvp
-def _only_once(data: Array) -> Array:
-    return data
+def _not_differentiable(smoother: Smoother) -> Array:
+    return jnp.ones((), smoother.dtype)
 
 
-@_only_once.defjvp
+@_not_differentiable.defjvp
 def _(primals: Any, tangents: Any) -> Any:
     raise TypeError("jaxloo gives first derivatives in the data, and mixed ones with log_lam, but not second ones.")

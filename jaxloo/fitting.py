@@ -68,8 +68,8 @@ def fit(smoother: Smoother, log_lam: Any = None) -> Fit:
 
     >>> import jaxloo as jl
     >>> line = jl.fit(jl.ols([[0], [1], [2]], [1, 3, 5]))
-    >>> line.coef.round(6), line.predict([[3]]).round(6)
-    (array([2.]), array([7.]))
+    >>> print(line.coef.round(6), line.predict([[3]]).round(6))
+    [2.] [7.]
     """
     results = evaluate(_fit, smoother, log_lam)
     predictor = smoother.predictor()

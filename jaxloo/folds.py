@@ -18,9 +18,9 @@ from .tree import Tree, static
 class Folds(Tree):
     """Folds of like size are stacked, and padded with the row number n."""
 
-    labels: Array  # (n,): the fold in which each row is scored
-    dropped: tuple[Array, ...]  # (folds, size): the rows left out of each fit, buffers included
-    owners: tuple[Array, ...]  # (folds,): their labels
+    labels: Any  # (n,): the fold in which each row is scored
+    dropped: tuple[Any, ...]  # (folds, size): the rows left out of each fit, buffers included
+    owners: tuple[Any, ...]  # (folds,): their labels
     spans: tuple[int, ...] = static()  # the longest stretch of `Smoother.positions` that each stack covers
     buffer: int = static()
 
@@ -67,7 +67,7 @@ def read_folds(smoother: Smoother, folds: Any, buffer: Any) -> Folds:
         owners=tuple(label for label, _ in dropped),
         spans=tuple(spans),
         buffer=buffer,
-    )  # type: ignore[arg-type]
+    )
 
 
 def _with_buffer(labels: np.ndarray, buffer: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import scipy.sparse
 
-from .precision import immediately, narrowed
+from .precision import immediately
 from .tree import is_concrete
 
 Names = tuple[Any, ...] | None
@@ -252,13 +252,3 @@ def own(array: Any, dtype: Any) -> Any:
         copy = aligned(array.shape, dtype)
         copy[...] = array
         return jax.device_put(copy)
-
-
-def origin_of(x: Any) -> Any:
-    """Where to measure x from, so that narrowing keeps its differences. Traced x is left as it is."""
-    return np.asarray(x)[0].astype(np.float64) if is_concrete(x) else np.zeros(x.shape[1:], x.dtype)
-
-
-def from_origin(x: Any, origin: Any) -> Any:
-    """x − origin, in float64 if both are concrete."""
-    return np.asarray(x, np.float64) - np.asarray(origin) if is_concrete((x, origin)) else x - narrowed(origin)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .precision import eps, jit
+from . import lapack
+from .precision import eps, full_precision, jit
 from .tree import is_concrete
 
 T = TypeVar("T")
@@ -29,8 +30,7 @@ def repair_if(needed: Array, repair: Callable[[], T], value: T) -> T:
         return repair() if needed else value
     # Under vmap `cond` runs both branches, but a loop runs only if some member of the batch needs it.
     # The barrier keeps XLA from hoisting the repair out of the loop.
-    convert = jax.make_jaxpr(repair, return_shape=True)
-    jaxpr, shape = convert()
+    jaxpr, shape = jax.make_jaxpr(repair, return_shape=True)()
 
     def body(state: tuple[Array, T]) -> tuple[Array, T]:
         _, operands = lax.optimization_barrier((state[0], jaxpr.consts))
@@ -56,32 +56,57 @@ def norms(matrix: Array, axis: int) -> Array:
     return jnp.squeeze(largest, axis) * jnp.sqrt(squares(divide(matrix, largest), axis))
 
 
-def invert_upper(upper: Array) -> Array:
-    return lax.linalg.triangular_solve(upper, jnp.eye(len(upper), dtype=upper.dtype), left_side=True)
+def solve(matrix: Array, right: Array) -> Array:
+    """matrix⁻¹·right, differentiable."""
+    factors = lapack.lu_factor(lax.stop_gradient(matrix))
+    return lax.custom_linear_solve(
+        full_precision(lambda x: matrix @ x),
+        right,
+        lambda _, b: lapack.lu_solve(factors, b),
+        lambda _, b: lapack.lu_solve(factors, b, trans=1),
+    )
 
 
 def cholesky(gram: Array) -> tuple[Array, Array, Array]:
     """Upper R with RᵀR = gram, R⁻¹, and whether both are accurate to `tolerance`."""
-    upper = lax.linalg.cholesky(gram, symmetrize_input=False).T
-    inverse = invert_upper(upper)
+    upper, inverse = lapack.cholesky(gram)
     # Rounding is amplified by the variance inflation factors, which no scaling of columns changes.
     inflation = jnp.diagonal(gram) * squares(inverse, 1)
     return upper, inverse, eps(gram) * jnp.sqrt(squares(inflation)) <= tolerance(gram)
 
 
-def graded_qr(matrix: Array) -> tuple[Array, Array, Array]:
-    """Orthonormal Q = matrix·T, T and log|det T|, accurate even if the rows differ vastly in size."""
-    rows = jnp.argsort(-jnp.max(jnp.abs(matrix), axis=1))
-    q, upper, columns = lax.linalg.qr(matrix[rows], pivoting=True, full_matrices=False)
-    log_determinant = -jnp.sum(jnp.log(jnp.abs(jnp.diagonal(upper))))
-    return q[jnp.argsort(rows)], invert_upper(upper)[jnp.argsort(columns)], log_determinant
+def graded_basis(matrix: Array) -> tuple[Array, Array, Array]:
+    """Orthonormal Q = matrix·T, T and log|det T|, accurate even if the rows differ vastly in size.
+
+    Each pass scales and rotates the columns, which resolves half the digits of what is left. Products
+    treat each row alone, so no pivoting is needed, which a GPU would leave to the host.
+    """
+
+    def rotate(state: Any) -> Any:
+        Q, T, log_determinant, _, passes = state
+        length = norms(Q, 0)
+        values, vectors = lapack.eigh((Q / length).T @ (Q / length))
+        spread = jnp.sqrt(jnp.maximum(values, eps(Q)))
+        step = vectors / length[:, None] / spread
+        return (
+            Q @ step,
+            T @ step,
+            log_determinant - jnp.sum(jnp.log(length) + jnp.log(spread)),
+            values[0] < 0.01,
+            passes + 1,
+        )
+
+    identity, zero = jnp.eye(matrix.shape[1], dtype=matrix.dtype), jnp.zeros((), matrix.dtype)
+    start = (matrix, identity, zero, jnp.array(True), jnp.int32(0))
+    Q, T, log_determinant, unfinished, _ = lax.while_loop(lambda state: state[3] & (state[4] < 12), rotate, start)
+    return jnp.where(unfinished, jnp.nan, Q), T, log_determinant
 
 
 def svd_by_eigh(matrix: Array, alive: Array) -> tuple[tuple[Array, Array, Array], Array]:
     """U, s and Vᵀ, largest first, and whether they are accurate. The `alive` rows, first, have full rank."""
     count = min(matrix.shape)
     unit = divide(matrix, jnp.max(jnp.abs(matrix), initial=0))
-    u = lax.linalg.eigh(unit @ unit.T, symmetrize_input=False)[0][:, ::-1][:, :count]
+    u = lapack.eigh(unit @ unit.T)[1][:, ::-1][:, :count]
     scaled = u.T @ matrix
     s = norms(scaled, 1)
     vt = divide(scaled, s[:, None], alive[:count, None])
@@ -93,8 +118,8 @@ def svd_by_eigh(matrix: Array, alive: Array) -> tuple[tuple[Array, Array, Array]
 def graded_svd(matrix: Array) -> tuple[Array, Array, Array]:
     """U, s and Vᵀ, with small singular values accurate even if the columns differ vastly in size."""
     order = jnp.argsort(-norms(matrix, 0))
-    q, upper = jnp.linalg.qr(matrix[:, order])
-    z, lower = jnp.linalg.qr(upper.T)
+    q, upper = lapack.qr(matrix[:, order])
+    z, lower = lapack.qr(upper.T)
     # Divide and conquer, the default, is accurate only relative to the largest singular value.
-    v, s, ut = lax.linalg.svd(lower, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR)
+    v, s, ut = lapack.svd(lower, algorithm=lax.linalg.SvdAlgorithm.QR)
     return q @ ut.T, s, (z @ v).T[:, jnp.argsort(order)]

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from . import inputs
+from .axis import Axis, axis_for
 from .float32 import check_not_flattened, not_flattened
 from .folds import Folds
 from .linalg import divide
@@ -79,9 +80,9 @@ def _solve_transposed(matrix: Array, right: Array) -> Array:
 
 
 class Points(Predictor):
-    x: Array  # (n, inputs), less `origin`
+    x: Array  # (n, inputs), along the axis
     log_w: Array
-    origin: np.ndarray
+    axis: Axis
     degree: int = static()
     names: inputs.Names = static()
 
@@ -107,7 +108,7 @@ class Points(Predictor):
         return jnp.where(log_bandwidth < least, least, log_bandwidth)
 
     def read(self, new: Any) -> Any:
-        return inputs.from_origin(inputs.read_points("new", new, self.x.shape[-1], self.names), self.origin)
+        return self.axis.distance(inputs.read_points("new", new, self.x.shape[-1], self.names))
 
     def predict(self, parameters: Any, new: Array) -> Array:
         def target(log_bandwidth: Array, y: Array) -> Array:
@@ -231,10 +232,10 @@ def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) ->
         raise ValueError(f"degree must be 0, 1 or 2, but is {degree}.")
     points, names = inputs.read_points("x", x), inputs.column_names(x)
     y, weights = inputs.read_response(y, weights, len(points), beside=x)
-    dtype, origin = inputs.float_type(points, y, weights=weights), inputs.origin_of(points)
+    dtype, axis = inputs.float_type(points, y, weights=weights), axis_for(points)
     row_weights = prepare(weigh, inputs.own(weights, dtype), rows=len(y), dtype=dtype)
     check_not_flattened({"x": points, "y": y}, row_weights, names)
-    shifted, y = inputs.own(inputs.from_origin(points, origin), dtype), inputs.own(y, dtype)
+    shifted, y = inputs.own(axis.distance(points), dtype), inputs.own(y, dtype)
     response, log_w, valid = prepare(_respond, shifted, y, row_weights)
     return Local(
         weights=row_weights,
@@ -242,7 +243,7 @@ def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) ->
         valid=valid,
         one_target=y.ndim == 1,
         penalty_shape=points.shape[1:] if np.ndim(x) == 2 else (),
-        points=Points(x=shifted, log_w=log_w, origin=origin, degree=degree, names=names),
+        points=Points(x=shifted, log_w=log_w, axis=axis, degree=degree, names=names),
     )
 
 

@@ -11,7 +11,7 @@ from jax import Array
 from .criteria import gcv
 from .dispatch import check_smoother, read_log_lam
 from .inputs import check_count
-from .linalg import divide, negligible
+from .linalg import divide, negligible, solve
 from .objective import Criterion, Objective, read_objective
 from .precision import answer, eps, jit, narrowed, prepare
 from .smoother import Hat, Predictor, Response, Smoother, Weights
@@ -23,7 +23,7 @@ class Probed(Smoother):
 
     solver: Smoother  # without its weights and response, which this holds
     probes: Response  # random signs over √w
-    shares: Array  # (probes,): ones; a score's derivative in them gives its standard error
+    shares: Any  # (probes,): ones; a score's derivative in them gives its standard error
 
     has_cheap_leverages: ClassVar[bool] = False
 
@@ -62,7 +62,7 @@ class Probed(Smoother):
         if not jax.tree.leaves(change.replace(shares=None)):
             return shifted(self, change)
         solver = self.whole_solver.first_order(change.whole_solver)
-        probes = self.probes if change.probes.y is None else solver.respond(self.probes.y + change.probes.y)
+        probes = solver.respond(shifted(self.probes.y, change.probes.y))
         shares = shifted(self.shares, change.shares)
         return self.replace(
             solver=_bare(solver), weights=solver.weights, response=solver.response, probes=probes, shares=shares
@@ -132,7 +132,7 @@ class ProbedHat(Hat):
         deflated = n - _deflated_traces(*on_probes.fitted_products(), n)
         # Deflation helps while a few directions carry H, and hurts once its spectrum is flat.
         rough = jnp.clip(1 - plain @ self.shares / n, 0, 1)
-        trust = (1 - rough) ** 4 / (1 + (rough * n / m) ** 4)
+        trust = (1 - rough**4) / (1 + (rough * n / m) ** 4)
         return (plain + trust * (deflated - plain)) @ self.shares
 
     @functools.cached_property
@@ -170,7 +170,8 @@ class ProbedHat(Hat):
 def _deflated_traces(VHV: Array, VHHV: Array, n: Array) -> Array:
     """For each probe, the trace of the Nyström approximation from the others, plus its estimate of the rest."""
     shift = eps(VHV) ** (1 / 3) * n
-    P = jnp.linalg.inv(VHV + shift * jnp.eye(len(VHV), dtype=VHV.dtype))
+    identity = jnp.eye(len(VHV), dtype=VHV.dtype)
+    P = solve(VHV + shift * identity, identity)
     PB = P @ VHHV
     return jnp.trace(PB) + (1 - jnp.sum(PB * P, axis=1)) / jnp.diagonal(P) - shift
 
@@ -202,7 +203,7 @@ def probed(solver: Smoother, probes: Response) -> Probed:
         solver=_bare(solver),
         probes=probes,
         shares=np.ones(probes.y.shape[1], probes.y.dtype),
-    )  # type: ignore[arg-type]
+    )
 
 
 def hutchinson(smoother: Smoother, *, key: Array, probes: int = 64) -> Smoother:

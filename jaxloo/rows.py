@@ -75,3 +75,10 @@ def gram(weights: Array, rows: Array, transform: Callable[[Array], Array] = lamb
         return parts[0]
     upper = jnp.concatenate([jnp.pad(p, ((0, 0), (width - p.shape[1], 0))) for p in parts])
     return jnp.triu(upper) + jnp.triu(upper, 1).T
+
+
+def pick(array: Array, rows: Array) -> Array:
+    """`array[rows]`, without gathering a sharded array on one device."""
+    if not on_a_mesh(array):
+        return array[rows]
+    return jnp.tensordot(jax.nn.one_hot(rows, len(array), dtype=array.dtype), array, 1)

@@ -97,6 +97,8 @@ def _fit_ridge(estimator: Any, X: np.ndarray, y: np.ndarray, w: np.ndarray, per_
     padded_X, padded_y, padded_w = _padded(X, y.astype(X.dtype).reshape(len(y), -1), w)
     smoother = ridge(padded_X, padded_y, weights=padded_w, groups=estimator.groups, intercept=estimator.fit_intercept)
     found = _select(estimator, smoother, len(y), estimator.alphas, per_target)
+    if per_target and y.shape[1:] == (1,):
+        estimator.best_score_ = np.array([estimator.best_score_])
     estimator.coef_ = found.coef.T if padded_y.shape[1] > 1 else found.coef[:, 0]
     estimator.intercept_ = (found.intercept if y.ndim == 2 else found.intercept[0]) if estimator.fit_intercept else 0.0
 

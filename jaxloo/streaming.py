@@ -109,7 +109,7 @@ def _chunks(X: Any, y: Any, weights: Any, progress: bool) -> Iterator[tuple[np.n
 def _read_piece(piece: Any, first: Any, seen: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if not isinstance(piece, tuple | list) or len(piece) not in (2, 3):
         raise TypeError(f"Each chunk must be (X, y) or (X, y, weights), but one is a {type(piece).__name__}.")
-    X, y, weights = (*piece, None)[:3]
+    X, y, weights = piece[0], piece[1], piece[2] if len(piece) == 3 else None
     try:
         matrix = inputs.read_matrix("X", inputs.by_name(X, inputs.column_names(first[0])))
         inputs.check_finite("X", matrix, inputs.column_names(first[0]))
@@ -132,13 +132,13 @@ def _with_ones(rows: Array, origin: Array) -> Array:
 
 
 @jit()
-def _fast_factor(rows: Array, w: Array, origin: Array) -> tuple[Array, Array]:
+def _fast_factor(rows: Any, w: Any, origin: Array) -> tuple[Array, Array]:
     upper, _, accurate = cholesky(gram(w, rows, lambda block: _with_ones(block, origin)))
     return upper, ~accurate
 
 
 @jit()
-def _careful_factor(rows: Array, w: Array, origin: Array) -> Array:
+def _careful_factor(rows: Any, w: Any, origin: Array) -> Array:
     return jnp.linalg.qr((jnp.sqrt(w)[:, None] * _with_ones(rows, origin))[jnp.argsort(-w)], mode="r")
 
 
@@ -177,7 +177,7 @@ def stream(
             origin = rows[w.argmax()] * intercept if origin is None else origin
             factor, delicate = _fast_factor(rows, w, origin)
             factors.append(repair_if(delicate, lambda: _careful_factor(rows, w, origin), factor))  # noqa: B023
-            count += np.count_nonzero(w)
+            count += int(np.count_nonzero(w))
             # Merging in pairs, as in a binary counter, keeps rounding from growing with the number of chunks.
             for _ in range((number & -number).bit_length() - 1):
                 factors.append(_merge(factors.pop(), factors.pop()))
@@ -201,7 +201,7 @@ def _from_factor(
     )
     assert isinstance(small, Projected) and isinstance(small.model, Linear)
     basis, summary = small.basis, small.response.summary
-    outside_df = np.float64(max(basis.outside_df + count - len(X) - intercept, 0))
+    outside_df = np.float64(max(float(basis.outside_df) + count - len(X) - intercept, 0))
     changed = {
         "weights": small.weights.replace(count=np.float64(count), total=R[0, 0] ** 2),
         "response": small.response.replace(
@@ -230,7 +230,7 @@ def stream_loo(
         for rows, w, _ in _chunks(X, y, weights, progress):
             if rows.shape[1] != len(smoother.to_basis) + smoother.response.y.shape[1]:
                 raise ValueError("The data has other columns than those that stream read.")
-            sums, count = sums + np.asarray(_loo_sums(smoother, grid, rows, w)), count + np.count_nonzero(w)
+            sums, count = sums + np.asarray(_loo_sums(smoother, grid, rows, w)), count + int(np.count_nonzero(w))
         if count != smoother.weights.count:
             raise ValueError(
                 f"The data has {count} rows, but stream read {int(smoother.weights.count)}; pass the same again."
@@ -243,7 +243,7 @@ def stream_loo(
 
 
 @jit()
-def _loo_sums(smoother: Streamed, grid: Array, rows: Array, w: Array) -> Array:
+def _loo_sums(smoother: Streamed, grid: Array, rows: Any, w: Any) -> Array:
     assert isinstance(smoother.model, Linear)
     p, q, summary = len(smoother.to_basis), smoother.basis.free.shape[1], smoother.response.summary
     B = smoother.model.centre(rows[:, :p]) @ smoother.to_basis

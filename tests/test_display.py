@@ -40,10 +40,16 @@ def test_table(best):
 
 def test_progress(capsys):
     smoother = jl.ridge(random.normal(size=(60, 2)), y)
-    steps = jl.tune(smoother, progress=True).steps
+    traces = []
+
+    def criterion(smoother, log_lam):
+        traces.append(None)
+        return jl.gcv(smoother, log_lam)
+
+    steps, count = jl.tune(smoother, criterion, progress=True).steps, len(traces)
     assert f"{steps}step" in capsys.readouterr().err
-    with jax.no_tracing():
-        jl.tune(smoother, progress=True)
+    jl.tune(smoother, criterion, progress=True)
+    assert len(traces) == count
     assert "callback" not in jax.jit(jl.tune).lower(smoother).as_text()
 
 

@@ -61,6 +61,7 @@ def test_an_unfinished_solve_is_not_a_score(penalties):
     assert not jl.tune(hurried).converged
 
 
+@pytest.mark.slow
 def test_accuracy_at_the_default_probes():
     big = scipy.sparse.random_array((6000, 2000), density=0.005, rng=random)
     target = big @ random.normal(size=2000) + 2 * random.normal(size=6000)

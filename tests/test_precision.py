@@ -48,6 +48,9 @@ def test_inside_a_transformation_factors_stay_float64(x64_off):
     ):
         assert score.dtype == np.float32
         close(score, literal_loo(STAMPED, y, np.e), 1e-5)
+    fit = jl.fit(smoother, 1.0)
+    assert np.isnan(jax.jit(fit.predict)(STAMPED)).all()
+    close(jax.jit(jl.fit(jl.ridge(X, y), 1.0).predict)(X), jl.fit(jl.ridge(X, y), 1.0).fitted, 1e-5)
     slope = (jl.loo(smoother, 1.001) - jl.loo(smoother, 0.999)) / 0.002
     close(jax.grad(jl.loo, argnums=1)(smoother, 1.0), slope, 1e-3)
 

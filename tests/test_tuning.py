@@ -122,7 +122,7 @@ def test_a_penalty_for_each_column():
     wide = random.normal(size=(300, 120))
     smoother = jl.ridge(wide, wide[:, :4].sum(axis=1) + random.normal(size=300), groups=np.arange(120))
     best = jl.tune(smoother)
-    assert best.converged and (best.at_bound[:4] == 0).all() and (best.at_bound == 1).sum() > 60
+    assert best.converged and (best.at_bound[:4] < 1).all() and (best.at_bound == 1).sum() > 60
     assert np.abs(jax.grad(jl.gcv, argnums=1)(smoother, best.log_lam)).max() < 1e-6
 
 

@@ -70,8 +70,8 @@ def lay_out(terms: list[Term], levels: Levels) -> tuple[tuple[Layout, ...], list
         (frozenset([t.column]), None, 0) for t in terms if isinstance(t, Slope)
     }
     kept_by_term = {}
-    for term in sorted((t for t in terms if isinstance(t, Smooth)), key=lambda t: (t.by is not None, len(t.margins))):
-        kept_by_term[term] = tuple(_kept(term, level, covered) for level in range(len(levels.get(term.by, [0]))))
+    for smooth in sorted((t for t in terms if isinstance(t, Smooth)), key=lambda t: (t.by is not None, len(t.margins))):
+        kept_by_term[smooth] = tuple(_kept(smooth, level, covered) for level in range(len(levels.get(smooth.by, [0]))))
 
     layouts, penalties, names, start = [], [], [], 0
     for term in terms:

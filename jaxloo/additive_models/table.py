@@ -27,7 +27,7 @@ def read_table(name: str, data: Any) -> dict[Hashable, Any]:
 
 def column_of(name: str, table: dict[Hashable, Any], column: Hashable) -> Any:
     if column not in table:
-        known = [key for key in table if isinstance(key, str)] or list(table)
+        known: list[Any] = [key for key in table if isinstance(key, str)] or list(table)
         raise ValueError(f"{name} has no column {column!r}; its columns are {known}.")
     return table[column]
 

@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from ..linalg import divide, negligible, squares
 from ..precision import eps, jit
+from ..rows import pick
 from ..smoother import RANGE_MARGIN, Response, Weights
 from ..tree import Tree
 from .orthonormal import centre_of
@@ -44,7 +45,8 @@ class Basis(Tree):
     def project(self, y: Array, weights: Weights, intercept: bool) -> Response:
         w = weights.values
         centre = centre_of(y, w, intercept)
-        outside, z_free, z = centre(y), 0.0, 0.0
+        outside = centre(y)
+        z_free, z = (jnp.zeros((part.shape[1], y.shape[1]), y.dtype) for part in (self.free, self.penalised))
         # The second pass removes the rounding of the first, which is relative to y, not to the residuals.
         for _ in range(2):
             step_free, step = ((w[:, None] * outside).T @ part for part in (self.free, self.penalised))
@@ -53,8 +55,8 @@ class Basis(Tree):
         outside = jnp.where(self.outside[:, None] > 0, outside, 0)
         summary = Projection(
             level=centre.origin + centre.offset,
-            z_free=jnp.asarray(z_free),
-            z=jnp.asarray(z),
+            z_free=z_free,
+            z=z,
             outside=outside,
             outside_rss=jnp.sum(w[:, None] * outside**2, axis=0),
         )
@@ -99,14 +101,18 @@ def spanned_by(
 @jit()
 def exact_outside(basis: Basis, w: Array) -> tuple[Array, Array]:
     """`outside` and `pinned`, with each small 1 − hᵢ found as ‖(I − QQᵀ)eᵢ‖², a sum of squares."""
-    chunk = min(len(w), basis.width, 64)
-    order, root_w = jnp.argsort(basis.outside), jnp.sqrt(w)
+    n, root_w = len(w), jnp.sqrt(w)[:, None]
+    chunk, index = min(n, basis.width, 64), jnp.arange(n)[:, None]
 
-    def step(i: Array, outside: Array) -> Array:
-        rows = lax.dynamic_slice_in_dim(order, i * chunk, chunk)
-        inside = sum(part @ (root_w[rows, None] * part[rows]).T for part in (basis.free, basis.penalised))
-        value = squares((root_w[:, None] * inside).at[rows, jnp.arange(chunk)].add(-1), 0)
-        return outside.at[rows].set(jnp.where(value < negligible(w), 0, value))
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        outside, pending = state
+        # The first pending row of each residue class: unlike a sort, this moves no rows between devices.
+        rows = jnp.min(jnp.where(pending[:, None] & (index % chunk == jnp.arange(chunk)), index, n), axis=0)
+        chosen, safe = index == rows, jnp.minimum(rows, n - 1)
+        inside = sum(part @ (pick(root_w, safe) * pick(part, safe)).T for part in (basis.free, basis.penalised))
+        value = squares(root_w * inside - chosen, 0)
+        found, done = jnp.sum(jnp.where(chosen & (value >= negligible(w)), value, 0), axis=1), jnp.any(chosen, axis=1)
+        return jnp.where(done, found, outside), pending & ~done
 
-    outside = lax.fori_loop(0, -(-jnp.sum(basis.outside < _DELICATE) // chunk), step, basis.outside)
+    outside, _ = lax.while_loop(lambda state: jnp.any(state[1]), step, (basis.outside, basis.outside < _DELICATE))
     return outside, basis.pinned & (outside == 0)

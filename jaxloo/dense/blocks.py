@@ -3,11 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-import jax.scipy.linalg
+import numpy as np
 from jax import Array
 
 from ..folds import take
-from ..linalg import divide
+from ..linalg import divide, solve
 from ..precision import eps
 
 
@@ -32,6 +32,8 @@ def solve_block(hat: Any, rows: Array, e: Array) -> tuple[Array, Array]:
 
 
 def _solve(matrix: Array, right: Array) -> tuple[Array, Array]:
-    factors = jax.scipy.linalg.lu_factor(matrix)
-    singular = ~(jnp.min(jnp.abs(jnp.diagonal(factors[0]))) > eps(matrix) ** 0.7)
-    return jnp.where(singular, 0, jax.scipy.linalg.lu_solve(factors, right)), singular
+    """The solution, and whether the matrix is singular, which shows in what it does to an arbitrary vector."""
+    arbitrary = np.random.default_rng(0).normal(size=(len(matrix), 2)).astype(matrix.dtype)
+    solution = solve(matrix, jnp.concatenate([arbitrary, right], axis=1))
+    singular = ~(jnp.max(jnp.abs(solution[:, :2])) < eps(matrix) ** -0.65)
+    return jnp.where(singular, 0, solution[:, 2:]), singular

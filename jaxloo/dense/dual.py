@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .. import lapack
 from ..linalg import divide
 from ..smoother import Weights
 
@@ -19,6 +20,6 @@ def decompose(kernel: Array, weights: Weights, intercept: bool) -> tuple[Array, 
         image = matrix @ q
         image = image - (q @ image - apart) / 2 * q
         matrix = matrix - jnp.outer(q, image) - jnp.outer(image, q)
-    vectors, values = lax.linalg.eigh(matrix - jnp.diag(apart * ~weights.counted), symmetrize_input=False)
+    values, vectors = lapack.eigh(matrix - jnp.diag(apart * ~weights.counted))
     alive = jnp.arange(len(values)) >= len(values) - weights.count + intercept
     return values, divide(vectors * alive, root_w[:, None]), alive

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..folds import Folds, take
+from ..linalg import solve
 from ..smoother import Hat, Predictor, Response, Smoother
 from ..tree import shifted
 from .blocks import solve_block
@@ -109,7 +110,7 @@ class FirstOrderHat(ProjectedHat):
         Y = self.Y[:, self.basis.free.shape[1] :]
         change = 2 * B.T @ (w * Y) + self.shrinkage.kept(B.T @ (self.dw[:, None] * B))
         N = self.shrinkage.removed(jnp.eye(len(alive), dtype=B.dtype)) + jnp.diag(~alive)
-        return value - jnp.sum(jnp.linalg.inv(N) * change), contrasts
+        return value - jnp.trace(solve(N, change)), contrasts
 
     def fold_residuals(self, folds: Folds) -> tuple[Array, Array]:
         e, moved = self.exact.residuals(), self.residuals()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .. import inputs
+from .. import inputs, lapack
 from ..float32 import check_not_flattened
 from ..linalg import divide, graded_svd, norms, repair_if
 from ..precision import cast, eps, immediately, jit, prepare
@@ -200,14 +200,14 @@ def _one_kernel(K: Array, weights: Weights, intercept: bool) -> tuple[Decomposit
 def _from_roots(K: Array, weights: Weights, owners: Owners, intercept: bool) -> Decomposition:
     """Ridge regression on the kernels' square roots, in a basis for all the counted rows."""
     n, root_w = len(weights.values), jnp.sqrt(weights.values)
-    vectors, values = lax.linalg.eigh(K.reshape(-1, n, n))
+    values, vectors = jax.vmap(lapack.eigh)(K.reshape(-1, n, n))
     ratio = divide(values[:, 0], jnp.max(jnp.abs(values), axis=1))
     roots = jnp.concatenate(list(vectors * jnp.sqrt(_visible(values))[:, None]), axis=1)
 
     order, alive = jnp.argsort(-root_w), jnp.arange(n) < weights.count - intercept
     Q = jnp.eye(n, dtype=K.dtype)
     if intercept:
-        Q = jnp.roll(jnp.linalg.qr(root_w[order, None], mode="complete")[0], -1, axis=1)
+        Q = jnp.roll(lapack.qr(root_w[order, None], mode="complete")[0], -1, axis=1)
     Q = Q[jnp.argsort(order)] * alive
     R, penalised = Q.T @ (root_w[:, None] * roots), divide(Q, root_w[:, None])
     largest = values[:, -1] * jnp.nanmedian(jnp.where(weights.counted, weights.values, jnp.nan))

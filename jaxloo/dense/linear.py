@@ -4,9 +4,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ..inputs import Names, read_new_rows
+from ..linalg import squares
+from ..precision import eps
 from ..smoother import Predictor
 from ..tree import static
 from .first_order import FirstOrderHat
@@ -19,12 +21,20 @@ from .standard_form import Coefficients
 class LinearPredictor(Predictor):
     centre: Centre
     column_names: Names = static()
+    made_in_float64: bool = static()
 
     def read(self, new: Any) -> Any:
         return read_new_rows(new, self.centre.origin.shape[-1], self.column_names)
 
     def predict(self, parameters: Any, new: Array) -> Array:
-        return self.centre(new.astype(self.centre.origin.dtype)) @ parameters["coef"] + parameters["level"]
+        coef, origin = parameters["coef"], self.centre.origin
+        value = self.centre(new.astype(origin.dtype)) @ coef + parameters["level"]
+        if self.made_in_float64 and origin.dtype == jnp.float32:
+            # The caller's transformation has narrowed the columns, which may have flattened one.
+            return jnp.where(
+                eps(origin) * jnp.abs(origin) @ jnp.abs(coef) > 0.01 * parameters["spread"], jnp.nan, value
+            )
+        return value
 
     def coef(self, parameters: Any) -> Array:
         return parameters["coef"]
@@ -38,13 +48,14 @@ class Linear(Model):
 
     X: Array
     blocks: tuple[Blocks, ...]
-    supports: tuple[Array, Array]  # pairs of a penalty and a column that it acts on
+    supports: tuple[Any, Any]  # pairs of a penalty and a column that it acts on
     centre: Centre
     coefficients: Coefficients
     names: Names = static()
+    made_in_float64: bool = static()
 
     def predictor(self) -> Predictor:
-        return LinearPredictor(centre=self.centre, column_names=self.names)
+        return LinearPredictor(centre=self.centre, column_names=self.names, made_in_float64=self.made_in_float64)
 
     def predict_own_rows(self, parameters: Any) -> Array:
         return self.centre(self.X) @ parameters["coef"] + parameters["level"]
@@ -57,7 +68,11 @@ class Linear(Model):
             coef += (self._Z(hat) - hat.exact.model._Z(hat.exact)).T @ (w[:, None] * y)
             coef += hat.exact.model._Z(hat.exact).T @ (dw[:, None] * y)
             level += hat.intercept * (dw @ y / hat.weights.total - self._drift(hat) @ coef)
-        return {"coef": coef, "level": level, "intercept": level - (self.centre.origin + self.centre.offset) @ coef}
+        intercept = level - (self.centre.origin + self.centre.offset) @ coef
+        spread = jnp.sqrt(
+            lax.stop_gradient((squares(z.z_free, 0) + squares(z.z, 0) + z.outside_rss) / hat.weights.total)
+        )
+        return {"coef": coef, "level": level, "intercept": intercept, "spread": spread}
 
     def coefficient_weights(self, hat: ProjectedHat) -> Array:
         Z = self._Z(hat)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .. import lapack
 from ..linalg import squares
 from ..precision import eps, full_precision
 from ..tree import static
@@ -46,10 +47,10 @@ def along_axes(engine: Reduced, log_lam: Array) -> Nearby:
     for members in engine.owners.members:
         blocks = W2.at[members].get(mode="fill", fill_value=0)
         if blocks.shape[1] <= blocks.shape[2]:
-            vectors, g = lax.linalg.eigh(blocks @ blocks.mT)
+            g, vectors = jax.vmap(lapack.eigh)(blocks @ blocks.mT)
             directions = vectors.mT @ blocks
         else:
-            vectors, g = lax.linalg.eigh(blocks.mT @ blocks)
+            g, vectors = jax.vmap(lapack.eigh)(blocks.mT @ blocks)
             directions = vectors.mT * jnp.sqrt(jnp.maximum(g, 0))[..., None]
         labels = jnp.repeat(engine.owners.labels[members[:, 0]], g.shape[1])
         parts.append((directions.reshape(-1, W2.shape[1]), g.ravel(), labels))

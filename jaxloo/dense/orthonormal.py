@@ -6,11 +6,12 @@ keep their digits without any sorting, and the basis is stored without the weigh
 """
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from .. import lapack
 from ..linalg import cholesky, divide, norms, repair_if
 from ..precision import eps, jit
-from ..rows import gram, map_rows, sum_rows
+from ..rows import gram, map_rows, pick, sum_rows
 from ..tree import Tree
 
 _RANK_ULPS = 16
@@ -28,7 +29,7 @@ class Centre(Tree):
 
 def centre_of(rows: Array, w: Array, intercept: bool) -> Centre:
     """Zero without an intercept. Either way, the offset of a column that is not finite is NaN."""
-    origin = rows[jnp.argmax(w)] * intercept
+    origin = pick(rows, jnp.argmax(w)) * intercept
     total = sum_rows(lambda w, block: w @ (block - origin), w, rows)
     return Centre(origin=origin, offset=total / jnp.sum(w) * intercept)
 
@@ -70,19 +71,19 @@ def careful_qr(X: Array, w: Array, intercept: bool) -> tuple[Array, Orthonormal]
         return divide(centre(block), spread)
 
     if X.shape[1] > X.shape[0]:
-        row_space, upper = jnp.linalg.qr(unit(X).T)
-        rotation = lax.linalg.eigh(gram(w, upper.T))[0]
+        row_space, upper = lapack.qr(unit(X).T)
+        rotation = lapack.eigh(gram(w, upper.T))[1]
         rotated, rotation = upper.T @ rotation, row_space @ rotation
     else:
-        rotation = lax.linalg.eigh(gram(w, X, unit))[0]
+        rotation = lapack.eigh(gram(w, X, unit))[1]
         rotated = map_rows(lambda block: unit(block) @ rotation, X)
 
     # The rotation leaves what the first Gram matrix could not resolve in small columns of their own.
     # The second resolves those, so its square root has X's singular values down to rounding.
     second = gram(w, rotated)
     length = jnp.sqrt(jnp.diagonal(second))
-    vectors, values = lax.linalg.eigh(divide(second, jnp.outer(length, length)))
-    _, s, vt = jnp.linalg.svd(jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T * length)
+    values, vectors = lapack.eigh(divide(second, jnp.outer(length, length)))
+    _, s, vt = lapack.svd(jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T * length)
     directions = rotation @ vt.T
 
     # A column far from zero was rounded more coarsely than its spread suggests.

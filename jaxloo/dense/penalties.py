@@ -15,6 +15,7 @@ import scipy.sparse
 from jax import Array, lax
 from scipy.sparse.csgraph import connected_components
 
+from .. import lapack
 from ..grouping import padded_groups
 from ..inputs import Names, check_finite, read_numbers
 from ..precision import full_precision
@@ -50,8 +51,8 @@ class Penalty:
 class Owners(Tree):
     """Which penalty each row of the stacked square roots belongs to."""
 
-    labels: Array  # (m,)
-    members: tuple[Array, ...]  # the rows of each penalty, stacked with others of like size and padded with m
+    labels: Any  # (m,)
+    members: tuple[Any, ...]  # the rows of each penalty, stacked with others of like size and padded with m
     count: int = static()
 
 
@@ -78,11 +79,12 @@ class Penalties(Tree):
 
 def owners_of(labels: np.ndarray, count: int) -> Owners:
     members = [rows for _, rows in padded_groups(labels, np.arange(len(labels)), len(labels))] if count > 1 else []
-    return Owners(labels=labels.astype(np.int32), members=tuple(members), count=count)  # type: ignore[arg-type]
+    return Owners(labels=labels.astype(np.int32), members=tuple(members), count=count)
 
 
 def read_penalties(penalties: Any, width: int, names: Names) -> tuple[tuple[Blocks, ...], tuple[int, ...]]:
     """The checked matrices, cut to the columns that they touch, and the shape of log λ."""
+    shape: tuple[int, ...]
     if isinstance(penalties, Penalty):
         items, shape = [penalties], ()
     elif isinstance(penalties, list | tuple) and all(isinstance(s, Penalty) or np.ndim(s) == 2 for s in penalties):
@@ -142,6 +144,14 @@ def _namespace(arrays: Any) -> Any:
     return np if is_concrete(arrays) else jnp
 
 
+def _eigh(matrices: Any) -> Any:
+    return (
+        np.linalg.eigh(matrices)
+        if is_concrete(matrices)
+        else jnp.vectorize(lapack.eigh, signature="(n,n)->(n),(n,n)")(matrices)
+    )
+
+
 def _spectra(xp: Any, matrices: Any, given_eps: float) -> tuple[Any, Any, Any, Any]:
     """Each S as diag(scale)·V·diag(values)·Vᵀ·diag(scale), and which values are not just rounding."""
     diagonal = xp.linalg.diagonal(matrices)
@@ -150,7 +160,7 @@ def _spectra(xp: Any, matrices: Any, given_eps: float) -> tuple[Any, Any, Any, A
     faint = xp.max(xp.abs(matrices), axis=-1) <= max(16 * given_eps, 2e-13) * largest
     stray = (diagonal <= 0) | (faint & xp.any((matrices != 0) & ~faint[..., None, :], axis=-1))
     scale = xp.sqrt(xp.where(stray, xp.where(largest > 0, largest, 1), diagonal))
-    values, vectors = xp.linalg.eigh((matrices + matrices.mT) / 2 / scale[..., None] / scale[..., None, :])
+    values, vectors = _eigh((matrices + matrices.mT) / 2 / scale[..., None] / scale[..., None, :])
     relative = values / xp.maximum(values[..., -1:], 1)
     # Rounding in a computed penalty can reach well above eps, but then a gap sets it apart. The
     # eigenvalues of a long difference penalty fall as low, with no gap.
@@ -216,7 +226,7 @@ def analyse(blocks: Sequence[Blocks], width: int) -> Penalties:
     uncertainty = uncertainty[~ranked] if xp is np else uncertainty
     untouched = np.setdiff1d(np.arange(width), columns)
     overlap = roots @ penalised.T if overlapping else None
-    if overlapping and xp is jnp:
+    if overlap is not None and xp is jnp:
         # A unit penalty on the zeroed directions keeps the problem regular, and changes nothing else.
         overlap = jnp.concatenate([overlap, jnp.diag(~ranked)])
         roots, inverse_roots = (jnp.pad(a, ((0, len(ranked)), (0, 0))) for a in (roots, inverse_roots))
@@ -259,7 +269,7 @@ def _common_basis(xp: Any, roots: Any, labels: np.ndarray, count: int, order: np
     # columns. Cholesky is then accurate whatever the ratio of their λ.
     whitened = unit @ (directions * ranked)
     mixture = whitened.T @ (whitened * (1 + labels[:, None]).astype(unit.dtype))
-    rotation = xp.linalg.eigh(mixture - xp.diag(xp.where(ranked, 0, len(ranked) - xp.arange(len(ranked)))))[1]
+    rotation = _eigh(mixture - xp.diag(xp.where(ranked, 0, len(ranked) - xp.arange(len(ranked)))))[1]
     uncertainty = 1 + values[-1] / xp.min(xp.where(ranked, values, xp.inf))
     spread = _spread(xp, (directions @ rotation).T[None], order[None], width)
     return spread, ranked, xp.broadcast_to(uncertainty, ranked.shape)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..linalg import cholesky, divide, graded_qr, norms, repair_if, squares
+from ..linalg import cholesky, divide, graded_basis, norms, repair_if, squares
 from ..precision import eps, full_precision
 from ..rows import gram, map_rows
 from ..tree import Tree, static
@@ -54,7 +54,7 @@ def orthonormalised(stack: Stack, log_scale: Array) -> Factors:
 
     def careful() -> Factors:
         top, bottom = (identity if block is None else block for block in (stack.top, stack.bottom))
-        W, T, log_det_T = graded_qr(jnp.concatenate([top, scale[:, None] * bottom]))
+        W, T, log_det_T = graded_basis(jnp.concatenate([top, scale[:, None] * bottom]))
         return Factors(W1=W[: len(top)], W2=W[len(top) :], T=T, log_det_T=log_det_T)
 
     return repair_if(~accurate & ~jnp.any(jnp.isnan(scale)), careful, fast)

@@ -95,8 +95,9 @@ def regression(
     row_weights = prepare(weigh, weights, rows=len(X), dtype=dtype)
     check_not_flattened({"X": X, "y": y}, row_weights, names)
     found = prepare(_factorise, X, row_weights, penalties, intercept=intercept)
-    response, valid = prepare(_respond, X, y, row_weights, found, penalties.valid, intercept=intercept)
+    response, valid = prepare(_respond, y, row_weights, found, penalties.valid, intercept=intercept)
     model = Linear(
+        made_in_float64=X.dtype == np.float64,
         supports=supports_of(blocks) if blocks else (penalties.owners.labels, np.arange(X.shape[1], dtype=np.int32)),
         X=X,
         blocks=blocks,
@@ -122,7 +123,9 @@ def regression(
 def _factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
     if not is_concrete((X, weights, penalties)):
         X, weights = lax.stop_gradient((X, weights))
-        return factorise(X, weights, cast(penalties, X.dtype), intercept)
+        found = factorise(X, weights, cast(penalties, X.dtype), intercept)
+        sound = X.dtype == np.float64 or (found.condition <= FLOAT32_CONDITION_LIMIT) & not_flattened((X,), weights)
+        return found.replace(condition=jnp.where(sound, found.condition, jnp.nan))
     found = factorise(X, weights, cast(penalties, X.dtype), intercept)
     if X.dtype == np.float64 or found.condition == 1:
         return found
@@ -136,13 +139,12 @@ def _factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool
 
 
 @jit("intercept")
-def _respond(
-    X: Array, y: Array, weights: Weights, found: Factorisation, valid: Array, intercept: bool
-) -> tuple[Response, Array]:
+def _respond(y: Array, weights: Weights, found: Factorisation, valid: Array, intercept: bool) -> tuple[Response, Array]:
     response, observed = observe(y, weights)
     constant = cast(lax.stop_gradient((response.y, weights)), found.condition.dtype)
     summary = found.basis.project(*constant, intercept).summary
     valid = valid & observed & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.all(jnp.isfinite(found.centre.offset))
-    if found.condition.dtype == jnp.float32:
-        valid &= (found.condition <= FLOAT32_CONDITION_LIMIT) & not_flattened((X, response.y), weights)
+    valid &= ~jnp.isnan(found.condition)
+    if y.dtype == jnp.float32:
+        valid &= not_flattened((response.y,), weights)
     return response.replace(summary=summary), valid

@@ -17,10 +17,10 @@ class Spectral(Engine):
     mix: Array | None = None  # lets wide data use X itself as `right`
 
     def at(self, log_lam: Array) -> "Filter":
-        log_lam = log_lam[0] if len(log_lam) else -jnp.inf
+        log_lam = log_lam[0] if len(log_lam) else jnp.array(-jnp.inf, log_lam.dtype)
         visible = self.log_s2 > -jnp.inf
         ratio = jnp.where(visible, log_lam - jnp.where(visible, self.log_s2, 0), jnp.inf)
-        return Filter(engine=self, log_lam=jnp.asarray(log_lam, ratio.dtype), log_ratio=ratio)
+        return Filter(engine=self, log_lam=log_lam, log_ratio=ratio)
 
 
 class Filter(Shrinkage):

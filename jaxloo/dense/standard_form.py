@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from .. import lapack
 from ..linalg import divide, norms
 from ..precision import eps
 from ..tree import Tree
@@ -59,12 +60,12 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
     # Otherwise the constant in a B-spline basis would pass for a second intercept.
     noise = 16 * eps(R) * penalties.uncertainty * norms(norms(qr.R, 0)[:, None] * penalties.free, 0)
     directions = divide(penalties.free, noise)
-    u, s, vt = jnp.linalg.svd(qr.R @ directions, full_matrices=False)
+    u, s, vt = lapack.svd(qr.R @ directions)
     seen = (s > 1) & qr.alive[: len(s)]
     u, free_df = u * seen * qr.alive[:, None], jnp.sum(seen)
 
     alive = jnp.arange(len(R)) < jnp.sum(qr.alive) - free_df
-    rest = jnp.roll(jnp.linalg.qr(u, mode="complete")[0], -free_df, axis=1) * alive
+    rest = jnp.roll(lapack.qr(u, mode="complete")[0], -free_df, axis=1) * alive
     coefficients = Coefficients(
         penalised=penalties.penalised, free=directions @ divide(vt.T, s, seen), coupling=u.T @ R
     )

@@ -1,5 +1,6 @@
 """Conjugate gradients and Lanczos, on a block of independent right-hand sides."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +64,17 @@ class Lanczos(Tree):
         return jnp.abs(jnp.sum(self.leak * solution, axis=0))
 
     def expand(self, solution: Array) -> Array:
-        return jnp.einsum("spc,sc->pc", self.vectors, solution)
+        """The vector with these coordinates. Blocks of steps that were never taken are skipped."""
+        assert self.vectors is not None
+        total = jnp.zeros_like(self.vectors[0])
+        edges = sorted({0, len(solution), *(e for e in (32, 64, 128, 256) if e < len(solution))})
+        for start, stop in itertools.pairwise(edges):
+
+            def add(total: Array, span: slice = slice(start, stop), vectors: Array = self.vectors) -> Array:  # noqa: B008
+                return total + jnp.sum(vectors[span] * solution[span, None], axis=0)
+
+            total = lax.cond((start == 0) | jnp.any(self.diagonal[start] != 0), add, lambda total: total, total)
+        return total
 
 
 def lanczos(matrix: Linear, b: Array, least_lam: Array, steps: int, keep_vectors: bool) -> Lanczos:

@@ -55,9 +55,9 @@ class Dense(Operator):
 class Segments(Tree):
     """A sparse matrix's rows, cut into pieces of one length. A product then gathers, and scatters little."""
 
-    columns: Array  # (length, segments)
-    values: Array
-    rows: Array | None  # (segments,); None if each row is one segment
+    columns: Any  # (length, segments)
+    values: Any
+    rows: Any  # (segments,); None if each row is one segment
 
     def times(self, block: Array, count: int) -> Array:
         def piece(columns: Array, values: Array) -> Array:
@@ -85,7 +85,7 @@ def _segments(matrix: Any) -> Segments:
     with immediately():
         return jax.device_put(
             Segments(columns=columns.reshape(-1, length).T, values=values.reshape(-1, length).T, rows=rows)
-        )  # type: ignore[arg-type]
+        )
 
 
 class Sparse(Operator):

@@ -12,7 +12,7 @@ from ..dispatch import map_chunks
 from ..precision import eps
 from ..progress import count_step
 from ..tree import Tree, select, static
-from .newton import NEWTON, NewtonState
+from .newton import NEWTON, NewtonState, blocked
 
 Scalar = Callable[[Array], Array]
 Box = tuple[Array, Array]
@@ -108,8 +108,7 @@ def descend(
             inside = jnp.where(x < box[0], box[0], jnp.where(x > box[1], box[1], x))
             return jnp.arcsinh(score(inside) / unit)
 
-        blocked = ((x <= box[0]) & (gradient > 0)) | ((x >= box[1]) & (gradient < 0))
-        slope = jnp.where(blocked, 0, gradient / jnp.hypot(value, unit))
+        slope = jnp.where(blocked(x, gradient, box), 0, gradient / jnp.hypot(value, unit))
         updates, state = update(slope, state, x, value=jnp.arcsinh(value / unit), grad=slope, value_fn=normalised)
         # A line search stalls once rounding hides the gains, which is at about the root of the precision.
         stalled = jnp.all(x + updates.astype(x.dtype) == x) & (jnp.max(jnp.abs(slope)) <= 100 * eps(x) ** 0.5)
@@ -137,7 +136,12 @@ def descend(
         lambda a, b: jnp.asarray(a, b.dtype), carry, carry if optimizer is NEWTON else jax.eval_shape(step, carry)
     )
     last, state, _, found, _ = lax.while_loop(lambda c: ~c[4] & (c[3].steps < settings.max_steps), step, carry)
-    if isinstance(state, NewtonState):
+    if not isinstance(state, NewtonState):
+        # A first-order method may use up its steps on the last few digits.
+        x, score, gradient = found.best
+        level = jnp.all((jnp.abs(gradient) <= max(flat, 1e-5) * jnp.abs(score)) | blocked(x, gradient, box))
+        found = found._replace(converged=found.converged | (level & jnp.isfinite(score)))
+    else:
         # The step that showed convergence is too small to need checking, and doubles the digits.
         found = found._replace(converged=found.converged & ~state.cornered)
         tiny = found.converged & (jnp.abs(last - state.params) < 0.1)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .. import lapack
 from ..derivatives import moving
 from ..linalg import divide
 from ..precision import eps, full_precision
@@ -38,7 +39,9 @@ def _at_optimum_jvp(score: Callable[[Any, Array], Array], primals: Any, tangents
     nearby = inputs if closed_over else ((smoother.quadratic(x), rest), closed_over)
     _, gradient, hessian = derivatives(functools.partial(score, nearby), x)
     scale = divide(1.0, jnp.sqrt(jnp.abs(jnp.diagonal(hessian))), free & (jnp.diagonal(hessian) != 0))
-    inverse = scale[:, None] * jnp.linalg.pinv(scale[:, None] * hessian * scale, eps(x) ** 0.6, hermitian=True) * scale
+    values, vectors = lapack.eigh(lax.stop_gradient(scale[:, None] * hessian * scale))
+    vectors = scale[:, None] * vectors
+    inverse = divide(vectors, values, jnp.abs(values) > eps(x) ** 0.6) @ vectors.T
     # Away from a stationary point the formula means nothing.
     inverse *= jnp.where(gradient @ inverse @ gradient <= 1e-3 * jnp.max(jnp.abs(hessian) * free), 1, jnp.nan)
 

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
+from .. import lapack
 from ..linalg import divide
 from ..precision import eps
 from ..tree import select
@@ -30,6 +30,10 @@ def _init(params: Array) -> NewtonState:
     return NewtonState(params, jnp.inf * one, zero, zero, zero + 1, one, jnp.array(False), jnp.array(False))
 
 
+def blocked(x: Array, gradient: Array, box: tuple[Array, Array]) -> Array:
+    return ((x <= box[0]) & (gradient > 0)) | ((x >= box[1]) & (gradient < 0))
+
+
 def _direction(gradient: Array, hessian: Array, free: Array) -> Array:
     """Newton's step on the free coordinates, with negative curvature made positive."""
     gradient = jnp.where(free, gradient, 0)
@@ -40,10 +44,10 @@ def _direction(gradient: Array, hessian: Array, free: Array) -> Array:
     if len(gradient) == 1:
         return -divide(gradient, curvature)
     scale = divide(1.0, jnp.sqrt(curvature), free & (curvature > 0))
-    vectors, values = lax.linalg.eigh(scale[:, None] * hessian * scale)
+    values, vectors = lapack.eigh(scale[:, None] * hessian * scale)
     positive = (vectors * jnp.maximum(jnp.abs(values), eps(values) ** 0.5)) @ vectors.T
-    factor = lax.linalg.cholesky(positive + jnp.diag(damping * scale**2))
-    return -scale * jax.scipy.linalg.cho_solve((factor, True), scale * gradient)
+    _, root = lapack.cholesky(positive + jnp.diag(damping * scale**2))
+    return -scale * (root @ ((scale * gradient) @ root))
 
 
 def _update(
@@ -60,7 +64,7 @@ def _update(
     noise = 16 * eps(value) * jnp.abs(value)
     accepted = (value <= state.value + noise) & jnp.isfinite(value) & jnp.all(jnp.isfinite(hessian))
 
-    free = ~(((params <= low) & (gradient > 0)) | ((params >= high) & (gradient < 0)))
+    free = ~blocked(params, gradient, box)
     direction = _direction(gradient, hessian, free)
     inwards = direction * (low + high - 2 * params) > 0
     # On a plateau the objective is an exponential, where every Newton step has length 1.

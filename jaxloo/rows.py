@@ -1,5 +1,6 @@
 """Passes over the rows of tall arrays, in blocks that stay in cache and bound the memory used."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from .sharding import on_a_mesh
 T = TypeVar("T")
 
 _BLOCK_NUMBERS = 2**19
-_PANEL_WIDTH = 128
+_PANEL_WIDTH = 100
 
 
 def _block_rows(arrays: tuple[Array, ...], width: int | None = None) -> tuple[int, int]:
@@ -59,22 +60,27 @@ def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
     return lax.scan(step, zero, size * jnp.arange(count))[0]
 
 
+def _spans(width: int) -> list[tuple[int, int]]:
+    """XLA would compute both triangles of a symmetric product. Panels over these spans skip most of one."""
+    count = min(max(width // _PANEL_WIDTH, 1), 8)
+    return list(itertools.pairwise(width * i // count for i in range(count + 1)))
+
+
+def _symmetric(panels: list[Array]) -> Array:
+    if len(panels) == 1:
+        return panels[0]
+    upper = jnp.concatenate([jnp.pad(p, ((0, 0), (panels[0].shape[1] - p.shape[1], 0))) for p in panels])
+    return jnp.where(jnp.tri(len(upper), dtype=bool), upper.T, upper)
+
+
 def gram(weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block) -> Array:
-    """AᵀWA for A = transform(rows). XLA would compute both triangles; panels skip most of one."""
-    width = jax.eval_shape(transform, rows).shape[1]
-    count = min(max(width // _PANEL_WIDTH, 1), 6)
-    edges = [width * i // count for i in range(count + 1)]
-    spans = list(zip(edges, edges[1:], strict=False))
+    """AᵀWA for A = transform(rows)."""
 
     def panels(w: Array, block: Array) -> list[Any]:
-        a = jnp.sqrt(w)[:, None] * transform(block)
-        return [a[:, start:stop].T @ a[:, start:] for start, stop in spans]
+        a = (jnp.sqrt(w)[:, None] * transform(block)).T
+        return [a[start:stop] @ a[start:].T for start, stop in _spans(len(a))]
 
-    parts = sum_rows(panels, weights, rows)
-    if count == 1:
-        return parts[0]
-    upper = jnp.concatenate([jnp.pad(p, ((0, 0), (width - p.shape[1], 0))) for p in parts])
-    return jnp.triu(upper) + jnp.triu(upper, 1).T
+    return _symmetric(sum_rows(panels, weights, rows))
 
 
 def pick(array: Array, rows: Array) -> Array:

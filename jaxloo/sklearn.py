@@ -5,7 +5,8 @@ from typing import Any, Self
 import jax
 import narwhals.stable.v2 as nw
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin, is_classifier
+from sklearn.model_selection import check_cv
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
@@ -19,6 +20,7 @@ from .criteria import gcv, loo, reml
 from .dense.kernel import kernel_ridge
 from .dense.regression import ridge
 from .fitting import Fit, fit
+from .folds import fold_cv
 from .kernels import matern, rbf
 from .paths import path
 from .smoother import Smoother
@@ -60,15 +62,31 @@ def _padded(*arrays: np.ndarray) -> list[np.ndarray]:
     return [np.concatenate([a, np.zeros((extra, *a.shape[1:]), a.dtype)]) if extra else a for a in arrays]
 
 
-def _select(estimator: Any, smoother: Smoother, rows: int, alphas: Any = None, per_target: bool = False) -> Fit:
+def _folds(estimator: Any, y: np.ndarray, rows: int) -> np.ndarray:
+    """A label for each row, and for any padding, from `cv`."""
+    classes = np.unique(y, axis=0, return_inverse=True)[1].ravel() if is_classifier(estimator) else y
+    labels, tested = np.zeros(rows, int), np.zeros(len(y), int)
+    for fold, (train, test) in enumerate(
+        check_cv(estimator.cv, classes, classifier=is_classifier(estimator)).split(y, classes)
+    ):
+        labels[test] = fold
+        tested[test] += 1 if len(train) + len(test) == len(y) else 2
+    if np.any(tested != 1):
+        raise ValueError("cv must test each row once and train on all the others, as KFold does.")
+    return labels
+
+
+def _select(estimator: Any, smoother: Smoother, y: np.ndarray, alphas: Any = None, per_target: bool = False) -> Fit:
     """Choose λ, set `alpha_`, `best_score_` and `df_`, and return the fit in NumPy."""
     if estimator.criterion not in _CRITERIA:
         raise ValueError(f"criterion must be one of {list(_CRITERIA)}, but is {estimator.criterion!r}.")
-    criterion, per_target = _CRITERIA[estimator.criterion], per_target and smoother.response.y.shape[1] > 1
+    criterion: Any = _CRITERIA[estimator.criterion] if estimator.cv is None else fold_cv
+    options = {} if estimator.cv is None else {"folds": _folds(estimator, y, len(smoother.response.y))}
+    per_target = per_target and smoother.response.y.shape[1] > 1
     if smoother.penalty_shape is None:
-        log_lam, alpha, score = None, np.empty(0), np.asarray(criterion(smoother))
+        log_lam, alpha, score = None, np.empty(0), np.asarray(criterion(smoother, **options))
     elif alphas is None:
-        best = tune(smoother, criterion, per_target=per_target)
+        best = tune(smoother, criterion, per_target=per_target, **options)
         log_lam, alpha, score = best.log_lam, np.asarray(best.lam), np.asarray(best.score)
     else:
         alphas = np.atleast_1d(np.asarray(alphas, float))
@@ -76,7 +94,7 @@ def _select(estimator: Any, smoother: Smoother, rows: int, alphas: Any = None, p
             raise ValueError(f"alphas must not be negative, but is {alphas}.")
         with np.errstate(divide="ignore"):
             grid = np.log(alphas)
-        scores = np.asarray(path(smoother, grid, criterion).scores).reshape(len(grid), -1)
+        scores = np.asarray(path(smoother, grid, criterion, **options).scores).reshape(len(grid), -1)
         scores = scores if per_target else scores.mean(axis=1)
         chosen, score = np.nanargmin(scores, axis=0), np.nanmin(scores, axis=0)
         log_lam, alpha = grid[chosen], alphas[chosen]
@@ -87,7 +105,7 @@ def _select(estimator: Any, smoother: Smoother, rows: int, alphas: Any = None, p
         )
     found = jax.tree.map(np.asarray, fit(smoother, log_lam))
     # scikit-learn divides a weighted sum of squares by the number of rows.
-    scale = 1 if criterion is reml else float(smoother.weights.total) / rows
+    scale = 1 if criterion is reml else float(smoother.weights.total) / len(y)
     estimator.alpha_, estimator.df_ = alpha[()], found.df[()]
     estimator.best_score_ = -scale * (score if per_target else float(score.mean()))
     return found
@@ -96,7 +114,7 @@ def _select(estimator: Any, smoother: Smoother, rows: int, alphas: Any = None, p
 def _fit_ridge(estimator: Any, X: np.ndarray, y: np.ndarray, w: np.ndarray, per_target: bool) -> None:
     padded_X, padded_y, padded_w = _padded(X, y.astype(X.dtype).reshape(len(y), -1), w)
     smoother = ridge(padded_X, padded_y, weights=padded_w, groups=estimator.groups, intercept=estimator.fit_intercept)
-    found = _select(estimator, smoother, len(y), estimator.alphas, per_target)
+    found = _select(estimator, smoother, y, estimator.alphas, per_target)
     if per_target and y.shape[1:] == (1,):
         estimator.best_score_ = np.array([estimator.best_score_])
     estimator.coef_ = found.coef.T if padded_y.shape[1] > 1 else found.coef[:, 0]
@@ -111,6 +129,7 @@ class RidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):
         groups: a label for each column; each label gets its own λ.
         alpha_per_target: give each target its own λ.
         criterion: "loo", "gcv" or "reml".
+        cv: a number of folds, a splitter or a list of splits, to minimise their pooled squared error instead.
 
     Attributes:
         alpha_, coef_, intercept_, best_score_: as in scikit-learn.
@@ -128,12 +147,14 @@ class RidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):
         groups: Any = None,
         alpha_per_target: bool = False,
         criterion: str = "loo",
+        cv: Any = None,
     ) -> None:
         self.alphas = alphas
         self.fit_intercept = fit_intercept
         self.groups = groups
         self.alpha_per_target = alpha_per_target
         self.criterion = criterion
+        self.cv = cv
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         _fit_ridge(self, *_validate(self, X, y, sample_weight, y_numeric=True), self.alpha_per_target)
@@ -157,12 +178,14 @@ class RidgeClassifierCV(ClassifierMixin, BaseEstimator):
         groups: Any = None,
         class_weight: Any = None,
         criterion: str = "loo",
+        cv: Any = None,
     ) -> None:
         self.alphas = alphas
         self.fit_intercept = fit_intercept
         self.groups = groups
         self.class_weight = class_weight
         self.criterion = criterion
+        self.cv = cv
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, w = _validate(self, X, y, sample_weight)
@@ -170,9 +193,9 @@ class RidgeClassifierCV(ClassifierMixin, BaseEstimator):
         self._coder = LabelBinarizer(neg_label=-1).fit(y)
         y = y if self._coder.y_type_.startswith("multilabel") else column_or_1d(y, warn=True)
         self.classes_ = self._coder.classes_
-        _fit_ridge(
-            self, X, self._coder.transform(y), w * compute_sample_weight(self.class_weight, y).astype(w.dtype), False
-        )
+        if self.class_weight is not None:
+            w = w * compute_sample_weight(self.class_weight, y).astype(w.dtype)
+        _fit_ridge(self, X, self._coder.transform(y), w, False)
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -192,7 +215,7 @@ class KernelRidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):
     """Kernel ridge regression with λ chosen by leave-one-out.
 
     Args:
-        alphas, alpha_per_target, criterion: as for `RidgeCV`.
+        alphas, alpha_per_target, criterion, cv: as for `RidgeCV`.
         kernel: "rbf", "matern", "linear", "precomputed", or a function of two sets of rows.
         length_scale, nu: as for `jaxloo.matern`. The default length scale of each column is its standard
             deviation times the root of the number of columns.
@@ -212,6 +235,7 @@ class KernelRidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):
         fit_intercept: bool = True,
         alpha_per_target: bool = False,
         criterion: str = "loo",
+        cv: Any = None,
     ) -> None:
         self.alphas = alphas
         self.kernel = kernel
@@ -220,6 +244,7 @@ class KernelRidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.fit_intercept = fit_intercept
         self.alpha_per_target = alpha_per_target
         self.criterion = criterion
+        self.cv = cv
 
     def _kernel(self, X: np.ndarray) -> np.ndarray:
         match self.kernel:
@@ -251,7 +276,7 @@ class KernelRidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):
             weights=None if sample_weight is None else w,
             intercept=self.fit_intercept,
         )
-        found = _select(self, smoother, len(y), self.alphas, self.alpha_per_target)
+        found = _select(self, smoother, y, self.alphas, self.alpha_per_target)
         self.dual_coef_, self.intercept_ = found.coef, found.intercept[()]
         return self
 
@@ -272,16 +297,18 @@ class AdditiveRegressor(RegressorMixin, BaseEstimator):
             than `k` distinct values is linear, and any other is a spline.
         k: the size of the default splines.
         criterion: "gcv", "loo" or "reml".
+        cv: as for `RidgeCV`.
 
     Attributes:
         fit_: the `AdditiveFit`, for `term_df` and `partial`.
         alpha_, best_score_, df_: as for `RidgeCV`.
     """
 
-    def __init__(self, terms: Any = None, *, k: int = 10, criterion: str = "gcv") -> None:
+    def __init__(self, terms: Any = None, *, k: int = 10, criterion: str = "gcv", cv: Any = None) -> None:
         self.terms = terms
         self.k = k
         self.criterion = criterion
+        self.cv = cv
 
     def _data(self, X: Any, reset: bool) -> Any:
         if inputs.as_frame(X) is None:
@@ -311,7 +338,7 @@ class AdditiveRegressor(RegressorMixin, BaseEstimator):
         _, w = inputs.read_response(y, _weights(sample_weight, len(y), y.dtype), len(X))
         table, columns = read_table("X", X), inputs.column_names(X) or range(X.shape[1])
         terms = [self._default_term(c, table[c], w > 0) for c in columns] if self.terms is None else self.terms
-        self.fit_ = _select(self, additive(X, y, terms, weights=w), len(y))
+        self.fit_ = _select(self, additive(X, y, terms, weights=w), y)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

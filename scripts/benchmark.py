@@ -1,10 +1,11 @@
 """Time jaxloo beside its peers, and check that their answers agree.
 
-    python scripts/benchmark.py [ROW ...] [--list] [--repeats N] [--no-peers]
+    python scripts/benchmark.py [ROW ...] [--list] [--repeats N] [--no-peers] [--gpu] [--scale FACTOR]
 
 Each side of each row runs in a fresh process, from float64 NumPy arrays to the answer, set-up included.
 The first call is reported alone; the time is the best of the calls after it. Peers come from the
 `benchmark` extra, and from R with mgcv if `Rscript` is on the PATH. A missing peer is reported as missing.
+The rows sparse, deblur and stream take minutes, and run only if they are named.
 """
 
 import argparse
@@ -16,7 +17,11 @@ import sys
 import time
 
 import numpy as np
-from benchmark_rows import ROWS, MissingPeer, Timed
+from benchmark_large import GPU_ROWS, LARGE_ROWS
+from benchmark_rows import ROWS as USUAL_ROWS
+from benchmark_rows import MissingPeer, Timed
+
+ROWS = USUAL_ROWS | LARGE_ROWS | GPU_ROWS
 
 
 def measure(name, side, repeats):
@@ -42,6 +47,8 @@ def measure(name, side, repeats):
 
 def in_new_process(name, side, repeats):
     environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    if side == "peer" and ROWS[name].peer_on_cpu:
+        environment["JAX_PLATFORMS"] = "cpu"
     command = [sys.executable, __file__, name, "--side", side, "--repeats", str(repeats)]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(output.splitlines()[-1])
@@ -57,6 +64,8 @@ def main():
     parser.add_argument("--list", action="store_true")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--gpu", action="store_true", help="run the rows meant for an accelerator")
+    parser.add_argument("--scale", default="1", help="multiply the number of rows")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
@@ -68,13 +77,14 @@ def main():
         print(json.dumps(measure(options.rows[0], options.side, options.repeats)))
         return 0
 
+    os.environ["JAXLOO_BENCHMARK_SCALE"] = options.scale
     print("| row | jaxloo | first call | added memory | peer | ratio | answers |\n|---|---|---|---|---|---|---|")
     disagreements = 0
-    for name in options.rows or ROWS:
+    for name in options.rows or (GPU_ROWS if options.gpu else USUAL_ROWS):
         row, ours = ROWS[name], in_new_process(name, "ours", options.repeats)
         cells = [name, seconds(ours["best"]), seconds(ours["first"]), f"{ours['peak']:.0f} MB"]
         if row.peer is None or options.no_peers:
-            cells += ["", "", f"{ours['answer'][0]:.8g}"]
+            cells += ["", "", " ".join(f"{value:.5g}" for value in ours["answer"][:6])]
         elif "missing" in (peer := in_new_process(name, "peer", options.repeats)):
             cells += [f"missing: {peer['missing']}", "", ""]
         else:

@@ -1,6 +1,7 @@
 """The work that scripts/benchmark.py times. Each side takes the data and returns the call to time."""
 
 import functools
+import os
 import shutil
 import subprocess
 import tempfile
@@ -28,6 +29,10 @@ class Timed(NamedTuple):
     seconds: float
 
 
+def scaled(rows):
+    return round(rows * float(os.environ.get("JAXLOO_BENCHMARK_SCALE", 1)))
+
+
 def same(ours, theirs):
     gap = np.max(np.abs(ours / theirs - 1))
     return gap < 1e-6, f"differ by {gap:.0e}"
@@ -45,6 +50,7 @@ class Row(NamedTuple):
     peer: Callable | None = None
     compare: Callable = same
     first_call: bool = False
+    peer_on_cpu: bool = False
 
 
 def in_r(setup, timed, answer, **arrays):
@@ -76,6 +82,8 @@ def in_r(setup, timed, answer, **arrays):
 
 
 def linear(n, p, targets=(), batch=(), correlation=0.0, decades=0):
+    n, batch = (n, (scaled(batch[0]),)) if batch else (scaled(n), batch)
+
     def data(random):
         X = random.normal(size=(*batch, n, p))
         for j in range(1, p if correlation else 0):
@@ -116,6 +124,7 @@ def looped_ridge_cv(Xs, ys):
 
 
 def smooth_effects(random, n, terms):
+    n = scaled(n)
     x = random.uniform(size=(n, terms))
     effects = np.sin(2 * np.pi * x * random.uniform(0.3, 2.5, terms)) * random.uniform(0, 1, terms)
     effects[:, 3::4] = 0
@@ -128,7 +137,7 @@ def p_splines(n, terms, k):
     def data(random):
         x, y = smooth_effects(random, n, terms)
         knots, differences = (np.arange(k + 5) - 3) / (k - 2), np.diff(np.eye(k + 1), 2, axis=0)
-        X, blocks = np.empty((n, terms * k)), []
+        X, blocks = np.empty((len(y), terms * k)), []
         for j, column in enumerate(x.T):
             basis = BSpline.design_matrix(column, knots, 3).toarray()
             constraint = np.linalg.qr(basis.mean(axis=0)[:, None], mode="complete")[0][:, 1:]
@@ -237,6 +246,8 @@ def kernel_ridge_cv(X, y):
 
 
 def noisy_sine(n, regular=False):
+    n = scaled(n)
+
     def data(random):
         x = np.linspace(0, 1, n) if regular else random.uniform(size=n)
         return x, np.sin(12 * x) + random.normal(size=n)
@@ -367,10 +378,12 @@ ROWS = {
     ),
     "value": Row("one LOO score under jit, 20,000×200", MEDIUM, jitted(loo_of_data)),
     "gradient": Row(
-        "its gradient in X and y", MEDIUM, jitted(lambda X, y: jax.grad(loo_of_data, (0, 1))(X, y)[0].sum())
+        "its gradient in X and y", MEDIUM, jitted(lambda X, y: optax.tree.norm(jax.grad(loo_of_data, (0, 1))(X, y)))
     ),
     "implicit": Row(
-        "the gradient of the tuned log λ in X", MEDIUM, jitted(lambda X, y: jax.grad(tuned_log_lam)(X, y).sum())
+        "the gradient of the tuned log λ in X",
+        MEDIUM,
+        jitted(lambda X, y: optax.tree.norm(jax.grad(tuned_log_lam)(X, y))),
     ),
     "folds": Row("10-fold optimum, 20,000×200", MEDIUM, tuned(jl.fold_cv, folds=np.arange(20_000) % 10)),
     "buffer": Row("LOO optimum with a buffer of 2", MEDIUM, tuned(jl.fold_cv, folds=np.arange(20_000), buffer=2)),

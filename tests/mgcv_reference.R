@@ -9,3 +9,12 @@ for (method in c("GCV.Cp", "REML")) {
   print(list(method = method, score = fit$gcv.ubre, df = summary(fit)$edf, fitted = fitted(fit)[1:3],
              effect = terms$fit[, "s(s5)"], error = terms$se.fit[, "s(s5)"]), digits = 10)
 }
+
+# The figures in test_conversions.py.
+w <- 1 + seq_len(nrow(data)) %% 3
+fit <- gam(target ~ s(s5, bs = "ps"), data = data, weights = w, sp = 2)
+print(list(scale = fit$smooth[[1]]$S.scale, df = sum(fit$edf), gcv = fit$gcv.ubre), digits = 10)
+fit <- gam(target ~ s(s5, bs = "ps"), data = data, method = "NCV")
+print(list(sp = fit$sp, ncv = as.numeric(fit$gcv.ubre)), digits = 10)
+fit <- smooth.spline(data$age, data$target, w = w, lambda = 0.01, all.knots = TRUE)
+print(list(df = fit$df), digits = 10)

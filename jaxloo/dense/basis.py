@@ -10,6 +10,7 @@ from ..smoother import RANGE_MARGIN, Response, Weights
 from ..tree import Tree
 from .orthonormal import centre_of
 
+_MANY_TARGETS = 100
 _DELICATE = 0.02  # below this, 1 − h is not found by subtraction
 
 
@@ -45,13 +46,22 @@ class Basis(Tree):
     def project(self, y: Array, weights: Weights, intercept: bool) -> Response:
         w = weights.values
         centre = centre_of(y, w, intercept)
-        outside = centre(y)
+
+        def remove_span(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            outside, z_free, z = state
+            step_free, step = (((w[:, None] * outside).T @ part).T for part in (self.free, self.penalised))
+            return outside - self.free @ step_free - self.penalised @ step, z_free + step_free, z + step
+
         z_free, z = (jnp.zeros((part.shape[1], y.shape[1]), y.dtype) for part in (self.free, self.penalised))
-        # The second pass removes the rounding of the first, which is relative to y, not to the residuals.
-        for _ in range(2):
-            step_free, step = ((w[:, None] * outside).T @ part for part in (self.free, self.penalised))
-            outside = outside - self.free @ step_free.T - self.penalised @ step.T
-            z_free, z = z_free + step_free.T, z + step.T
+        first = remove_span((centre(y), z_free, z))
+        # A second pass removes the rounding of the first, which is relative to y and not to the residuals.
+        if y.shape[1] < _MANY_TARGETS:
+            outside, z_free, z = remove_span(first)
+        else:
+            small = jnp.any(w @ first[0] ** 2 < 0.01 * (squares(first[1], 0) + squares(first[2], 0)))
+            outside, z_free, z = lax.cond(
+                small | jnp.any(self.outside < _DELICATE), remove_span, lambda state: state, first
+            )
         outside = jnp.where(self.outside[:, None] > 0, outside, 0)
         summary = Projection(
             level=centre.origin + centre.offset,

@@ -163,7 +163,9 @@ class Projected(Smoother):
     @property
     def step_cost(self) -> float:
         n, r = self.basis.penalised.shape
-        return 4.0 * (self.engine.footprint(0) + n) * r
+        return (
+            4.0 * r * (self.engine.footprint(0) + n * (r / 2 if self.penalty_count > 1 else self.response.y.shape[1]))
+        )
 
     @property
     def footprint(self) -> int:

@@ -68,6 +68,10 @@ class StateSpace(Smoother):
         return 64 if len(self.w) <= 10_000 else 20
 
     @property
+    def step_cost(self) -> float:
+        return 20_000.0 * self.response.y.size
+
+    @property
     def footprint(self) -> int:
         return 12 * self.order * len(self.w)
 

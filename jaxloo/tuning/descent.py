@@ -30,6 +30,7 @@ class Settings(Tree):
     optimizer: Any = static()
     max_steps: int = static()
     history: bool = static()
+    thrifty: bool = static()  # whether each score is so dear that scans are coarser and descents stop sooner
 
 
 class Point(NamedTuple):
@@ -96,7 +97,7 @@ def descend(
 
     def newton_step(x: Array, state: Any, unit: Array) -> tuple[Point, Array, Any, Array, Array]:
         value, gradient, hessian = second_order(x)
-        updates, state = update(gradient, state, x, value=value, hessian=hessian, box=box)
+        updates, state = update(gradient, state, x, value=value, hessian=hessian, box=box, thrifty=settings.thrifty)
         return Point(x, value, gradient), updates, state, unit, state.finished
 
     def optax_step(x: Array, state: Any, unit: Array) -> tuple[Point, Array, Any, Array, Array]:

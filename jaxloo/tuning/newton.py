@@ -58,6 +58,7 @@ def _update(
     value: Array,
     hessian: Array,
     box: tuple[Array, Array],
+    thrifty: bool,
     **_: Any,
 ) -> tuple[Array, NewtonState]:
     low, high = box
@@ -88,7 +89,9 @@ def _update(
     gain = jnp.sum(jnp.abs(state.gradient * (target - state.params)))
     leaving_plateau = accepted & jnp.any(inwards & (jnp.abs(step) > 0.3))
     settled = (gain <= worthwhile * jnp.abs(state.value)) & ~(leaving_plateau & (gain > noise / 16))
-    finished = settled | (jnp.max(jnp.abs(target - state.params)) <= eps(value) ** (1 / 3))
+    # A full step of length d leaves an error of about d².
+    short = jnp.where(thrifty & (state.fraction == 1), 0.008, eps(value) ** (1 / 3))
+    finished = settled | (jnp.max(jnp.abs(target - state.params)) <= short)
     return target - params, state._replace(finished=finished)
 
 

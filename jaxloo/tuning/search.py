@@ -18,6 +18,7 @@ from .descent import Box, Descent, Point, Settings, derivatives, descend, differ
 Score = Callable[[Smoother, Array], Array]
 
 _MOST_RESTARTS = 24
+_COARSE_SPACING = 1.5  # a score built from λ/(s² + λ) has no features much narrower than π in log λ
 _COLLAPSE_SLOPE = 0.5  # a score that falls faster than √λ as λ → 0 is on its way to zero
 
 
@@ -81,9 +82,17 @@ def _minima(scores: Array, spacing: Array) -> Array:
 def one_penalty(search: Search) -> Descent:
     """Scan the whole range, then descend from each local minimum that could be the lowest."""
     low, high = search.box
-    grid = jnp.linspace(low, high, search.smoother.scan_points, dtype=low.dtype)
-    spacing = grid[1, 0] - grid[0, 0]
-    scores = search.scan(search.smoother.survey((low + high) / 2), grid)
+    most, survey = search.smoother.scan_points, search.smoother.survey((low + high) / 2)
+    count = jnp.minimum(jnp.ceil((high - low)[0] / _COARSE_SPACING) + 1, most) if search.settings.thrifty else most
+    spacing = (high - low)[0] / (count - 1)
+    grid = jnp.minimum(low + spacing * jnp.arange(most, dtype=low.dtype)[:, None], high)
+    if search.settings.thrifty:
+        blank = jnp.full(most, jnp.inf, low.dtype)
+        scores = lax.fori_loop(
+            0, jnp.int32(count), lambda i, s: s.at[i].set(search.scan(survey, grid[i][None])[0]), blank
+        )
+    else:
+        scores = search.scan(survey, grid)
     shift, bend = _vertices(scores)
     starts, hopes = grid + spacing * shift[:, None], jnp.where(_minima(scores, spacing), scores - bend / 4, jnp.inf)
     # A plateau's rounding makes many minima, none of them worth a second descent.

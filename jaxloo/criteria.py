@@ -83,7 +83,7 @@ def _loo_losses(smoother: Smoother, log_lam: Array, loss: Loss) -> tuple[Array, 
 
 
 def mean_loss(smoother: Smoother, losses: Array, undefined: Array) -> Array:
-    mean = jnp.sum(smoother.weights.values[:, None] * losses, axis=0) / smoother.weights.total
+    mean = smoother.weights.values @ losses / smoother.weights.total
     return jnp.where(jnp.any(undefined), jnp.inf, mean)
 
 

@@ -68,4 +68,4 @@ class Engine(Tree):
 
 def weighted_squares(rows: Array, factors: Array) -> Array:
     """diag(rows·diag(factors)·rowsᵀ). Under vmap, a grid of factors makes this one matrix product."""
-    return map_rows(lambda block: jnp.square(block) @ factors, rows)
+    return map_rows(lambda block: jnp.square(block) @ factors[:, None], rows)[:, 0]

@@ -89,9 +89,9 @@ def map_targets(function: Callable[..., Any], smoother: Smoother, *each: Any, fo
     return map_chunks(one, responses, *each, footprint=footprint)
 
 
-def map_grid(function: Callable[[Array], Any], smoother: Smoother, log_lams: Array) -> Any:
-    """`function` at each point of a grid."""
-    footprint = smoother.footprint + smoother.response.y.size
+def map_grid(function: Callable[[Array], Any], smoother: Smoother, log_lams: Array, extra: int) -> Any:
+    """`function` at each point of a grid. It holds `extra` numbers beyond a fit's."""
+    footprint = smoother.footprint + smoother.response.y.size + extra
     # A small problem may be one of thousands under the caller's vmap, which multiplies the memory unseen.
     return map_chunks(function, log_lams, footprint=footprint if footprint > 2**12 else _CHUNK_NUMBERS // 13)
 

@@ -22,6 +22,11 @@ class Objective(Tree):
     settings: tuple[tuple[str, Any], ...] = static()
     criterion: Criterion = static()
 
+    @property
+    def footprint(self) -> int:
+        """Roughly how many numbers a score holds beyond the fit's own."""
+        return min(256 * sum(a.size for a in jax.tree.leaves(self.numbers.get("folds"))), 2**20)
+
     def __call__(self, smoother: Smoother, log_lam: Array) -> Array:
         """The score at `log_lam`, of shape (k,) or (targets, k)."""
         score = self.criterion(smoother, user_shape(smoother, log_lam), **self.numbers, **dict(self.settings))

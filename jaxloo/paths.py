@@ -38,7 +38,7 @@ def _path(smoother: Smoother, log_lams: Array, objective: Objective) -> Path:
     def point(log_lam: Array) -> tuple[Array, Array]:
         return objective(smoother, log_lam), df(smoother, user_shape(smoother, log_lam))
 
-    scores, dfs = map_grid(point, smoother, log_lams)
+    scores, dfs = map_grid(point, smoother, log_lams, objective.footprint)
     return Path(log_lams=user_shape(smoother, log_lams), scores=scores, df=dfs)
 
 

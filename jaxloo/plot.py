@@ -95,7 +95,10 @@ def surface(
     if smoother.penalty_count < 2 or best.ndim != 1:
         raise ValueError("surface needs a result with two or more penalties, shared by all targets; use plot.path.")
     track = best[None, pair] if tuned.history is None else np.asarray(tuned.history.log_lam)[: int(tuned.steps), pair]
-    low, high = np.minimum(best[pair] - reach, track[0] - 0.5), np.maximum(best[pair] + reach, track[0] + 0.5)
+    low, high = (
+        np.minimum(best[pair] - reach, track.min(axis=0) - 0.5),
+        np.maximum(best[pair] + reach, track.max(axis=0) + 0.5),
+    )
     xs, ys = np.linspace(low, high, 30).T
     points = np.tile(best, (900, 1))
     points[:, pair] = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self, dataclass_transform
 
 import jax
+import numpy as np
 
 
 def static(**options: Any) -> Any:
@@ -18,6 +19,10 @@ class Tree:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
         jax.tree_util.register_dataclass(cls)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # With x64 off, JAX would narrow its own float64 arrays when they are unpickled.
+        return jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, vars(self))
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

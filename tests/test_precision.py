@@ -1,5 +1,6 @@
 """The float type of results, with JAX's x64 flag on and off; retracing; and what runs on a GPU."""
 
+import pickle
 import re
 import subprocess
 import sys
@@ -36,6 +37,7 @@ def test_numpy_in_float64_out(x64_off):
     assert type(best.score) is np.float64
     assert best.predict(STAMPED).dtype == np.float64
     close(best.score, literal_loo(STAMPED, y, best.lam))
+    assert np.array_equal(pickle.loads(pickle.dumps(best)).predict(STAMPED), best.predict(STAMPED))
     assert not jax.config.jax_enable_x64
 
 
@@ -63,6 +65,12 @@ def test_float32(name, x64_off):
     got = jax.jit(lambda y, w, inputs: jl.loo(case.smoother(y, w, **inputs), case.log_lam))(y, w, inputs)
     assert got.dtype == np.float32
     close(got, want, 1e-4)
+
+
+def test_an_unjitted_gradient_in_the_data(x64_off):
+    direction = random.normal(size=X.shape)
+    want = (literal_loo(X + 1e-5 * direction, y, 1) - literal_loo(X - 1e-5 * direction, y, 1)) / 2e-5
+    close(np.vdot(jax.grad(lambda X: jl.loo(jl.ridge(X, y), 0.0))(X), direction), want, 1e-3)
 
 
 def test_the_data_sets_the_type():

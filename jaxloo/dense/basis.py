@@ -75,7 +75,7 @@ class Basis(Tree):
     def low_margin(self, projection: Projection) -> Array:
         """How far below the spectrum log λ still matters."""
         # A row of high leverage feels λ/s² as small as its own 1 − h.
-        nearest = jnp.min(jnp.where(self.outside > 0, self.outside, 1))
+        nearest = jnp.min(jnp.where(self.outside > 0, 10 * self.outside, 1), initial=1)
         # With little noise, the optimum is near λ/s² = σ²/z². An exact fit has no optimum to make room for.
         signal, rss = squares(projection.z, 0), projection.outside_rss
         noisy = (rss > negligible(rss) * signal) & (signal > 0) & (self.outside_df > 2)

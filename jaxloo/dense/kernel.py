@@ -10,7 +10,7 @@ from jax import Array, lax
 from .. import inputs, lapack
 from ..float32 import check_not_flattened
 from ..linalg import divide, graded_svd, norms, repair_if
-from ..precision import cast, eps, immediately, jit, prepare
+from ..precision import cast, eps, jit, prepare
 from ..smoother import Predictor, Response, Smoother, Weights, observe, weigh
 from ..tree import Tree, is_concrete, static
 from .basis import Basis, spanned_by
@@ -147,7 +147,10 @@ def kernel_ridge(K: Any, y: Any, *, weights: Any = None, intercept: bool = False
         raise ValueError("K is not symmetric; pass the kernel between the training rows and themselves.")
     if is_concrete(faults) and faults["indefinite"]:
         raise ValueError("K is not positive semi-definite, so it is not a kernel; check its formula.")
-    smoother = KernelSmoother(
+    strict = found.ratio.dtype == np.float32
+    if dtype == np.float32 and not strict:
+        found, response, floor = (prepare(cast, part, dtype=dtype) for part in (found, response, floor))
+    return KernelSmoother(
         weights=row_weights,
         response=response,
         valid=faults["none"],
@@ -158,10 +161,8 @@ def kernel_ridge(K: Any, y: Any, *, weights: Any = None, intercept: bool = False
         model=Kernels(K=kernels),
         intercept=intercept,
         floor=floor,
-        strict=found.ratio.dtype == np.float32,
+        strict=strict,
     )
-    with immediately():
-        return cast(smoother, dtype) if found.ratio.dtype != dtype and is_concrete(found) else smoother
 
 
 def _decompose(K: Array, weights: Weights, owners: Owners, intercept: bool) -> Decomposition:

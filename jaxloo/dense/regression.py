@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from .. import inputs
 from ..float32 import check_not_flattened, not_flattened
-from ..precision import USE_FLOAT64, cast, immediately, jit, prepare
+from ..precision import USE_FLOAT64, cast, jit, prepare
 from ..smoother import Response, Smoother, Weights, observe, weigh
 from ..tree import is_concrete
 from .factorise import Factorisation, factorise
@@ -96,6 +96,8 @@ def regression(
     check_not_flattened({"X": X, "y": y}, row_weights, names)
     found = prepare(_factorise, X, row_weights, penalties, intercept=intercept)
     response, valid = prepare(_respond, y, row_weights, found, penalties.valid, intercept=intercept)
+    if dtype == np.float32 and found.condition.dtype != dtype:
+        found, response = (prepare(cast, part, dtype=dtype) for part in (found, response))
     model = Linear(
         made_in_float64=X.dtype == np.float64,
         supports=supports_of(blocks) if blocks else (penalties.owners.labels, np.arange(X.shape[1], dtype=np.int32)),
@@ -105,7 +107,7 @@ def regression(
         coefficients=found.coefficients,
         names=names,
     )
-    smoother = Projected(
+    return Projected(
         weights=row_weights,
         response=response,
         valid=valid,
@@ -116,8 +118,6 @@ def regression(
         model=model,
         intercept=intercept,
     )
-    with immediately():
-        return cast(smoother, dtype) if found.condition.dtype != dtype and is_concrete(found) else smoother
 
 
 def _factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:

@@ -44,13 +44,18 @@ class Descent(NamedTuple):
     converged: Array
     steps: Array  # counting those of earlier descents
     history: History | None
+    plateau: Array  # per coordinate, ∓1 if it came to rest on the plateau at that end, else 0
 
 
 def not_started(x: Array, settings: Settings) -> Descent:
     blank = jnp.full((settings.max_steps, len(x) + 1), jnp.nan, x.dtype)
     best = Point(x, jnp.array(jnp.inf, x.dtype), jnp.zeros_like(x))
     return Descent(
-        best, jnp.array(False), jnp.int32(0), History(blank[:, 1:], blank[:, 0]) if settings.history else None
+        best,
+        jnp.array(False),
+        jnp.int32(0),
+        History(blank[:, 1:], blank[:, 0]) if settings.history else None,
+        jnp.zeros(x.shape, jnp.int32),
     )
 
 
@@ -129,7 +134,7 @@ def descend(
         moved = jnp.clip(x + updates.astype(x.dtype), *box)
         stuck = ~jnp.isfinite(best.score) | ~jnp.all(jnp.isfinite(moved))
         converged = converged & ~stuck & (better | (optimizer is NEWTON))
-        return moved, state, unit, Descent(best, converged, found.steps + 1, history), converged | stuck
+        return moved, state, unit, Descent(best, converged, found.steps + 1, history, found.plateau), converged | stuck
 
     fresh = not_started(start, settings)._replace(steps=earlier.steps, history=earlier.history)
     carry = (start, optimizer.init(start), jnp.array(jnp.nan, start.dtype), fresh, jnp.logical_not(wanted))
@@ -143,8 +148,12 @@ def descend(
         level = jnp.all((jnp.abs(gradient) <= max(flat, 1e-5) * jnp.abs(score)) | blocked(x, gradient, box))
         found = found._replace(converged=found.converged | (level & jnp.isfinite(score)))
     else:
-        # The step that showed convergence is too small to need checking, and doubles the digits.
         found = found._replace(converged=found.converged & ~state.cornered)
+        # At rest, a long step towards an end means that the score is an exponential with nothing left to gain.
+        outwards = state.direction * (2 * state.params - box[0] - box[1]) > 0
+        tail = found.converged & outwards & (jnp.abs(jnp.abs(state.direction) - 0.9) < 0.15) & (state.fraction == 1)
+        found = found._replace(plateau=jnp.where(tail, jnp.sign(state.direction), 0).astype(jnp.int32))
+        # The step that showed convergence is too small to need checking, and doubles the digits.
         tiny = found.converged & (jnp.abs(last - state.params) < 0.1)
         found = found._replace(best=Point(jnp.where(tiny, last, state.params), state.value, state.gradient))
     return found

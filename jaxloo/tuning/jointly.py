@@ -98,7 +98,7 @@ def _tune_jointly(
     params = unravel(found.best.x[k:])
     smoother = narrowed(build(params))
     track = found.history and History(found.history.log_lam[:, :k], found.history.score)
-    found = found._replace(best=found.best._replace(x=found.best.x[:k]), history=track)
+    found = found._replace(best=found.best._replace(x=found.best.x[:k]), history=track, plateau=found.plateau[:k])
     return {
         **report(smoother, objective, found, search_range(smoother), implicit=False),
         "smoother": smoother,

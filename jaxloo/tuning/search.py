@@ -1,7 +1,6 @@
 """Where to descend from, so that the lowest minimum is found and not just the nearest."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,12 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from ..dispatch import map_grid
+from ..objective import Objective
 from ..precision import eps
 from ..smoother import Smoother
 from ..tree import select
 from .descent import Box, Descent, Point, Settings, derivatives, descend, differences, not_started
-
-Score = Callable[[Smoother, Array], Array]
 
 _MOST_RESTARTS = 24
 _COARSE_SPACING = 1.5  # a score built from λ/(s² + λ) has no features much narrower than π in log λ
@@ -26,9 +24,12 @@ class Search(NamedTuple):
     """A scalar criterion on a smoother, and the rules for minimising it."""
 
     smoother: Smoother
-    score: Score
+    objective: Objective
     box: Box
     settings: Settings
+
+    def score(self, smoother: Smoother, x: Array) -> Array:
+        return jnp.mean(self.objective(smoother, x))
 
     def descend(self, start: Array, earlier: Descent, wanted: Array | bool = True) -> Descent:
         exact = functools.partial(self.score, self.smoother)
@@ -42,7 +43,12 @@ class Search(NamedTuple):
 
     def scan(self, smoother: Smoother, points: Array) -> Array:
         """Scores at points (..., k), with +inf where they are undefined."""
-        scores = map_grid(functools.partial(self.score, smoother), smoother, points.reshape(-1, points.shape[-1]))
+        scores = map_grid(
+            functools.partial(self.score, smoother),
+            smoother,
+            points.reshape(-1, points.shape[-1]),
+            self.objective.footprint,
+        )
         return jnp.where(jnp.isnan(scores), jnp.inf, scores).reshape(points.shape[:-1])
 
     def blank(self) -> Descent:
@@ -112,8 +118,7 @@ def one_penalty(search: Search) -> Descent:
 
 
 def _merge(old: Descent, new: Descent, better: Array) -> Descent:
-    best, converged = select(better, (new.best, new.converged), (old.best, old.converged))
-    return new._replace(best=best, converged=converged)
+    return select(better, new, old)._replace(steps=new.steps, history=new.history)
 
 
 def _collapsed(point: Point) -> Array:

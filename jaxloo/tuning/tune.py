@@ -128,7 +128,7 @@ def _tune(
 
 def optimum(smoother: Smoother, objective: Objective, init: Array | None, box: Box, settings: Settings) -> Descent:
     smoother, objective = lax.stop_gradient((smoother, objective))
-    search = Search(smoother, lambda s, x: jnp.mean(objective(s, x)), box, settings)
+    search = Search(smoother, objective, box, settings)
     if init is not None:
         return lax.stop_gradient(from_start(search, init))
     return lax.stop_gradient((one_penalty if smoother.penalty_count == 1 else many_penalties)(search))
@@ -137,7 +137,7 @@ def optimum(smoother: Smoother, objective: Objective, init: Array | None, box: B
 def report(smoother: Smoother, objective: Objective, found: Descent, box: Box, implicit: bool = True) -> dict[str, Any]:
     """The fields of a `Tuned`."""
     log_lam = jnp.where(smoother.valid, found.best.x, jnp.nan)
-    at_bound = (log_lam >= box[1] - 1).astype(jnp.int32) - (log_lam <= box[0] + 1)
+    at_bound = jnp.where(log_lam >= box[1] - 1, 1, jnp.where(log_lam <= box[0] + 1, -1, found.plateau))
     if implicit:
         log_lam = at_optimum(
             lambda pair, x: jnp.mean(pair[1](pair[0], x)), (smoother, objective), log_lam, at_bound == 0

@@ -81,7 +81,7 @@ def _select(estimator: Any, smoother: Smoother, y: np.ndarray, alphas: Any = Non
     if estimator.criterion not in _CRITERIA:
         raise ValueError(f"criterion must be one of {list(_CRITERIA)}, but is {estimator.criterion!r}.")
     criterion: Any = _CRITERIA[estimator.criterion] if estimator.cv is None else fold_cv
-    options = {} if estimator.cv is None else {"folds": _folds(estimator, y, len(smoother.response.y))}
+    options: dict[str, Any] = {} if estimator.cv is None else {"folds": _folds(estimator, y, len(smoother.response.y))}
     per_target = per_target and smoother.response.y.shape[1] > 1
     if smoother.penalty_shape is None:
         log_lam, alpha, score = None, np.empty(0), np.asarray(criterion(smoother, **options))

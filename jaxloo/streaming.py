@@ -226,7 +226,7 @@ def stream_loo(
         raise ValueError("log_lams must be one grid for all targets.")
 
     def second_pass() -> Path:
-        sums, count = 0.0, 0
+        sums, count = np.zeros(()), 0
         for rows, w, _ in _chunks(X, y, weights, progress):
             if rows.shape[1] != len(smoother.to_basis) + smoother.response.y.shape[1]:
                 raise ValueError("The data has other columns than those that stream read.")

@@ -81,12 +81,12 @@ def _evaluate(function: Function, smoother: Smoother, log_lam: Array, options: A
 
 def map_targets(function: Callable[..., Any], smoother: Smoother, *each: Any, footprint: int) -> Any:
     """Stack `function(smoother of one target, *each[j])` over the targets j, sharing the factorisation."""
-    responses = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0)[..., None], smoother.response)
 
-    def one(response: Any, *rest: Any) -> Any:
+    def one(target: Array, *rest: Any) -> Any:
+        response = jax.tree.map(lambda a: a[..., target, None], smoother.response)
         return function(smoother.replace(response=response, one_target=True), *rest)
 
-    return map_chunks(one, responses, *each, footprint=footprint)
+    return map_chunks(one, jnp.arange(smoother.response.y.shape[1]), *each, footprint=footprint)
 
 
 def map_grid(function: Callable[[Array], Any], smoother: Smoother, log_lams: Array, extra: int) -> Any:

@@ -16,10 +16,10 @@ _BLOCK_NUMBERS = 2**19
 _PANEL_WIDTH = 100
 
 
-def _block_rows(arrays: tuple[Array, ...], width: int | None = None) -> tuple[int, int]:
+def _block_rows(arrays: tuple[Array, ...], width: int | None = None, axis: int = 0) -> tuple[int, int]:
     """How many blocks, of how many rows."""
-    n, least = len(arrays[0]), 512 if width is None else 1
-    width = width or max(a.size // max(len(a), 1) for a in arrays)
+    n, least = arrays[0].shape[axis], 512 if width is None else 1
+    width = width or max(a.size // max(n, 1) for a in arrays)
     count = max(1, n // max(least, _BLOCK_NUMBERS // max(width, 1)))
     count = 1 if count < 6 or on_a_mesh(*arrays) else count
     # Blocks pay on a CPU; a GPU wants few, large products.
@@ -27,21 +27,26 @@ def _block_rows(arrays: tuple[Array, ...], width: int | None = None) -> tuple[in
     return count, -(-n // count)
 
 
-def map_rows(function: Callable[..., T], *arrays: Array, width: int | None = None) -> T:
-    """Apply a function that treats each row alone, and holds `width` numbers for it, if not about a row."""
-    count, size = _block_rows(arrays, width)
+def map_rows(function: Callable[..., T], *arrays: Array, width: int | None = None, axis: int = 0) -> T:
+    """Apply a function that treats each row alone, and holds `width` numbers for it, if not about a row.
+
+    With `axis=-1`, it is the last axis of the arrays and results that is split.
+    """
+    count, size = _block_rows(arrays, width, axis)
     if count == 1:
         return function(*arrays)
 
     @jax.checkpoint
     def block(start: Array) -> T:
-        return function(*(lax.dynamic_slice_in_dim(a, start, size) for a in arrays))
+        return function(*(lax.dynamic_slice_in_dim(a, start, size, axis) for a in arrays))
 
     def step(results: T, start: Array) -> tuple[T, None]:
-        return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), results, block(start)), None
+        return jax.tree.map(
+            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, axis), results, block(start)
+        ), None
 
     empty = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *arrays))
-    return lax.scan(step, empty, jnp.minimum(size * jnp.arange(count), len(arrays[0]) - size))[0]
+    return lax.scan(step, empty, jnp.minimum(size * jnp.arange(count), arrays[0].shape[axis] - size))[0]
 
 
 def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:

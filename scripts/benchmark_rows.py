@@ -398,6 +398,11 @@ ROWS = {
         MEDIUM,
         of_ridge(lambda s: jl.tune(jl.hutchinson(s, key=jax.random.key(0)), jl.loo).score),
     ),
+    "thousand": Row(
+        "GCV optimum, 5,000×1,000, a λ for each column",
+        linear(5000, 1000),
+        lambda X, y: lambda: jl.tune(jl.ridge(X, y, groups=range(1000))).score,
+    ),
     "jointly": Row("5 length scales and λ, 500 rows", rbf_rows, tune_length_scales),
     "many-targets": Row(
         "each target's GCV optimum, 1,000×100, 100,000 targets",

@@ -1,10 +1,18 @@
 import jax
+import numpy as np
 import pytest
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 # The problems are tiny, so nearly all the time goes to compiling.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True)
+def reseed(request):
+    """What a test draws from its module's generator must not depend on which tests ran before it."""
+    if isinstance(random := getattr(request.module, "random", None), np.random.Generator):
+        random.bit_generator.state = np.random.default_rng(1).bit_generator.state
 
 
 @pytest.fixture

@@ -131,3 +131,11 @@ def test_kernel_with_uneven_weights():
     smoother = jl.kernel_ridge(X @ X.T, y, weights=w, intercept=True)
     close(jl.hat_diag(smoother, np.log(0.1)), h, 1e-8)
     close(jl.loo_residuals(smoother, np.log(0.1))[w > 0], r[w > 0], 1e-7)
+
+
+def test_blocks_of_targets():
+    random = np.random.default_rng(9)
+    X, Y, log_lams = random.normal(size=(1100, 3)), random.normal(size=(1100, 3101)), random.normal(5, 1, 3101)
+    scores = jl.loo(jl.ridge(X, Y), log_lams)
+    for target in (0, 1700, 3100):
+        close(scores[target], jl.loo(jl.ridge(X, Y[:, target]), log_lams[target]))

@@ -26,7 +26,13 @@ def lowest(X, y):
         return np.log(outside + np.sum((removed * z) ** 2)) - 2 * np.log(len(y) - 1 - len(s) + removed.sum())
 
     start = min(np.linspace(-60, 60, 2401), key=gcv)
-    return scipy.optimize.minimize_scalar(gcv, bounds=(start - 0.05, start + 0.05), options={"xatol": 1e-9}).x
+
+    def slope(log_lam):
+        """By a complex step, which stays accurate where the minimum is too flat for the values to place it."""
+        return gcv(log_lam + 1e-20j).imag
+
+    bracket = start - 0.5, start + 0.5
+    return scipy.optimize.brentq(slope, *bracket) if slope(bracket[0]) < 0 < slope(bracket[1]) else start
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -85,7 +91,7 @@ def test_a_minimum_against_undefined_scores_is_not_converged():
 
 def test_collapse_to_zero_is_an_artefact():
     wide = random.normal(size=(40, 60))
-    target = wide[:, :5].sum(axis=1) + 2 * random.normal(size=40)
+    target = wide[:, :5].sum(axis=1) + 4 * random.normal(size=40)
     centred = jl.ridge(wide - wide.mean(axis=0), target - target.mean(), intercept=False)
     best = jl.tune(centred)
     assert best.at_bound == 0 and jl.gcv(centred, -12.0) < 1e-6 * best.score
@@ -95,7 +101,7 @@ def test_collapse_to_zero_is_an_artefact():
 def test_little_noise():
     quiet = X @ np.ones(6) + 1e-4 * random.normal(size=80)
     best = jl.tune(jl.ridge(X, quiet))
-    assert best.at_bound == 0 and abs(best.log_lam - lowest(X, quiet)) < 0.01
+    assert best.at_bound == 0 and abs(best.log_lam - lowest(X, quiet)) < 1e-4
 
 
 def test_batches():

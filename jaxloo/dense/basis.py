@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from ..linalg import divide, negligible, squares
 from ..precision import eps, jit
-from ..rows import pick
+from ..rows import map_rows, pick
 from ..smoother import RANGE_MARGIN, Response, Weights
 from ..tree import Tree
 from .orthonormal import centre_of
@@ -44,7 +44,9 @@ class Basis(Tree):
         return jnp.concatenate([self.free, self.penalised], axis=1)
 
     def project(self, y: Array, weights: Weights, intercept: bool) -> Response:
-        w = weights.values
+        return Response(y=y, summary=map_rows(lambda y: self._project(y, weights.values, intercept), y, axis=-1))
+
+    def _project(self, y: Array, w: Array, intercept: bool) -> Projection:
         centre = centre_of(y, w, intercept)
 
         def remove_span(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -63,14 +65,13 @@ class Basis(Tree):
                 small | jnp.any(self.outside < _DELICATE), remove_span, lambda state: state, first
             )
         outside = jnp.where(self.outside[:, None] > 0, outside, 0)
-        summary = Projection(
+        return Projection(
             level=centre.origin + centre.offset,
             z_free=z_free,
             z=z,
             outside=outside,
             outside_rss=jnp.sum(w[:, None] * outside**2, axis=0),
         )
-        return Response(y=y, summary=summary)
 
     def low_margin(self, projection: Projection) -> Array:
         """How far below the spectrum log λ still matters."""

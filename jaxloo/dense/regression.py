@@ -61,6 +61,7 @@ def penalized(X: Any, y: Any, penalties: Any, *, weights: Any = None, intercept:
     """
     matrix, y, weights = _read_data(X, y, weights)
     names = inputs.column_names(X)
+    inputs.check_memory("penalized", 3 * matrix.shape[1] ** 2, np.float64, "Use ridge with groups, or matrix_free.")
     blocks, shape = read_penalties(penalties, matrix.shape[1], names)
     return regression(matrix, y, weights, intercept, analyse(blocks, matrix.shape[1]), blocks, shape, names)
 
@@ -96,6 +97,7 @@ def regression(
     check_not_flattened({"X": X, "y": y}, row_weights, names)
     found = prepare(_factorise, X, row_weights, penalties, intercept=intercept)
     response, valid = prepare(_respond, y, row_weights, found, penalties.valid, intercept=intercept)
+    response = response.replace(y=y) if response.y is None else response
     if dtype == np.float32 and found.condition.dtype != dtype:
         found, response = (prepare(cast, part, dtype=dtype) for part in (found, response))
     model = Linear(
@@ -147,4 +149,5 @@ def _respond(y: Array, weights: Weights, found: Factorisation, valid: Array, int
     valid &= ~jnp.isnan(found.condition)
     if y.dtype == jnp.float32:
         valid &= not_flattened((response.y,), weights)
-    return response.replace(summary=summary), valid
+    # Returning y unchanged would copy it, and with many targets it is the largest array of all.
+    return response.replace(summary=summary, y=None if y.ndim == 2 and not weights.given else response.y), valid

@@ -74,8 +74,12 @@ def _spans(width: int) -> list[tuple[int, int]]:
 def _symmetric(panels: list[Array]) -> Array:
     if len(panels) == 1:
         return panels[0]
-    upper = jnp.concatenate([jnp.pad(p, ((0, 0), (panels[0].shape[1] - p.shape[1], 0))) for p in panels])
-    return jnp.where(jnp.tri(len(upper), dtype=bool), upper.T, upper)
+    width = panels[0].shape[1]
+    whole = jnp.zeros((width, width), panels[0].dtype)
+    for panel in panels:
+        corner = (width - panel.shape[1],) * 2
+        whole = lax.dynamic_update_slice(lax.dynamic_update_slice(whole, panel.T, corner), panel, corner)
+    return whole
 
 
 def gram(weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block) -> Array:

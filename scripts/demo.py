@@ -24,7 +24,7 @@ for name, log_lam in [(f"one λ = {np.exp(one_log_lam):.3g}", one_log_lam), ("a 
     print(f"{name:24}{jl.df(smoother, log_lam):8.2f}{jl.loo(smoother, log_lam):10.1f}{jl.gcv(smoother, log_lam):10.1f}")
 
 figure, fit = Figure(figsize=(10, 8), layout="constrained"), each.fit
-for curve, ax in zip(curves, figure.subplots(3, 3, sharey=True).flat, strict=True):
+for curve, ax in zip(curves, figure.subplots(3, 3).flat, strict=True):
     plot.partial(fit, curve, ax=ax)
 figure.suptitle("Disease progression after a year: each measurement's effect, ± 2 standard errors")
 target = sys.argv[1] if len(sys.argv) > 1 else "demo.png"

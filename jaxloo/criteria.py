@@ -83,7 +83,8 @@ def _loo_losses(smoother: Smoother, log_lam: Array, loss: Loss) -> tuple[Array, 
 
 
 def mean_loss(smoother: Smoother, losses: Array, undefined: Array) -> Array:
-    mean = smoother.weights.values @ losses / smoother.weights.total
+    w = smoother.weights
+    mean = (losses.T @ w.values if losses.shape[1] == 1 else w.values @ losses) / w.total
     return jnp.where(jnp.any(undefined), jnp.inf, mean)
 
 

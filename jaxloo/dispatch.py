@@ -1,21 +1,19 @@
 """From a user's call to a compiled function of one λ: shapes, float types and a λ for each target."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from .chunks import CHUNK_NUMBERS, in_chunks_under_vmap, map_chunks
 from .derivatives import Function, differentiable
 from .inputs import read_numbers
 from .precision import answer, jit, narrowed
 from .smoother import Smoother
 from .tree import is_concrete
-
-_CHUNK_NUMBERS = 2**23
 
 
 def check_smoother(smoother: Any) -> None:
@@ -92,26 +90,9 @@ def map_targets(function: Callable[..., Any], smoother: Smoother, *each: Any, fo
 def map_grid(function: Callable[[Array], Any], smoother: Smoother, log_lams: Array, extra: int) -> Any:
     """`function` at each point of a grid. It holds `extra` numbers beyond a fit's."""
     footprint = smoother.footprint + smoother.response.y.size + extra
-    # A small problem may be one of thousands under the caller's vmap, which multiplies the memory unseen.
-    return map_chunks(function, log_lams, footprint=footprint if footprint > 2**12 else _CHUNK_NUMBERS // 13)
-
-
-def map_chunks(function: Callable[..., Any], *stacks: Any, footprint: int) -> Any:
-    """`vmap` in bounded memory, where one call holds `footprint` numbers."""
-    length = len(jax.tree.leaves(stacks)[0])
-    count = -(-length // max(1, _CHUNK_NUMBERS // max(footprint, 1)))
-    if count == 1:
-        return jax.vmap(function)(*stacks)
-    if count == length:
-        return lax.map(lambda items: jax.checkpoint(function)(*items), stacks)
-    size = -(-length // count)
-
-    @jax.checkpoint
-    def chunk(start: Array) -> Any:
-        take = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
-        return jax.vmap(function)(*jax.tree.map(take, stacks))
-
-    # The last chunk overlaps the one before, so that one compiled body serves all.
-    starts = np.minimum(size * np.arange(count), length - size)
-    owner = np.arange(length) // size
-    return jax.tree.map(lambda a: a[owner, np.arange(length) - starts[owner]], lax.map(chunk, starts))
+    # Beside large data, chunks can grow with it, which keeps their products wide.
+    budget = max(CHUNK_NUMBERS, max(leaf.size for leaf in jax.tree.leaves(smoother)) // 2)
+    return in_chunks_under_vmap(
+        lambda: map_chunks(function, log_lams, footprint=footprint, budget=budget),
+        min(footprint * len(log_lams), budget),
+    )

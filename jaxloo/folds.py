@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .chunks import map_chunks
 from .criteria import Loss, mean_loss, read_loss
-from .dispatch import check_smoother, evaluate, map_chunks
+from .dispatch import check_smoother, evaluate
 from .grouping import padded_groups
 from .inputs import check_count, read_labels
 from .smoother import Smoother

@@ -1,6 +1,5 @@
 """Reading and checking what users pass in."""
 
-import math
 import numbers
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import psutil
 import scipy.sparse
 
+from .host import aligned
 from .precision import immediately
 from .tree import is_concrete
 
@@ -228,14 +228,6 @@ def float_type(*data: Any, weights: Any = None) -> np.dtype:
     sizes = [a.dtype.itemsize for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
     sizes += [8 for a in data if a.dtype.kind in "iu" and (isinstance(a, np.ndarray) or a.dtype.itemsize == 8)]
     return np.dtype(np.float32 if sizes and max(sizes) <= 4 else np.float64)
-
-
-def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Empty memory on a 64-byte boundary. On a CPU, JAX adopts that; its copy of any other is five times slower."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def own(array: Any, dtype: Any) -> Any:

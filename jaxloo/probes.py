@@ -45,6 +45,9 @@ class Probed(Smoother):
     def log_lam_range(self) -> tuple[Array, Array]:
         return self.whole_solver.log_lam_range()
 
+    def log_lam_core(self) -> tuple[Array, Array]:
+        return self.whole_solver.log_lam_core()
+
     def predictor(self) -> Predictor:
         return self.whole_solver.predictor()
 

@@ -1,5 +1,6 @@
 """Passes over the rows of tall arrays, in blocks that stay in cache and bound the memory used."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from . import host
 from .sharding import on_a_mesh
 
 T = TypeVar("T")
@@ -16,15 +18,13 @@ _BLOCK_NUMBERS = 2**19
 _PANEL_WIDTH = 100
 
 
-def _block_rows(arrays: tuple[Array, ...], width: int | None = None, axis: int = 0) -> tuple[int, int]:
-    """How many blocks, of how many rows."""
+def _block_count(arrays: tuple[Array, ...], width: int | None = None, axis: int = 0) -> int:
     n, least = arrays[0].shape[axis], 512 if width is None else 1
     width = width or max(a.size // max(n, 1) for a in arrays)
     count = max(1, n // max(least, _BLOCK_NUMBERS // max(width, 1)))
     count = 1 if count < 6 or on_a_mesh(*arrays) else count
     # Blocks pay on a CPU; a GPU wants few, large products.
-    count = count if jax.default_backend() == "cpu" else -(-count // 256)
-    return count, -(-n // count)
+    return count if jax.default_backend() == "cpu" else -(-count // 256)
 
 
 def map_rows(function: Callable[..., T], *arrays: Array, width: int | None = None, axis: int = 0) -> T:
@@ -32,28 +32,39 @@ def map_rows(function: Callable[..., T], *arrays: Array, width: int | None = Non
 
     With `axis=-1`, it is the last axis of the arrays and results that is split.
     """
-    count, size = _block_rows(arrays, width, axis)
+    return map_blocks(function, arrays, _block_count(arrays, width, axis), axis)
+
+
+def map_blocks(function: Callable[..., T], arrays: tuple[Any, ...], count: int, axis: int = 0) -> T:
+    """`function` on `count` slices of the arrays, joined. The last two overlap, so that one compiled body serves all."""
     if count == 1:
         return function(*arrays)
+    length = jax.tree.leaves(arrays)[0].shape[axis]
+    size = -(-length // count)
 
     @jax.checkpoint
     def block(start: Array) -> T:
-        return function(*(lax.dynamic_slice_in_dim(a, start, size, axis) for a in arrays))
+        return function(*jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size, axis), arrays))
 
     def step(results: T, start: Array) -> tuple[T, None]:
-        return jax.tree.map(
-            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, axis), results, block(start)
-        ), None
+        place = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
+        return jax.tree.map(place, results, block(start)), None
 
-    empty = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *arrays))
-    return lax.scan(step, empty, jnp.minimum(size * jnp.arange(count), arrays[0].shape[axis] - size))[0]
+    def empty(part: Any) -> Array:
+        shape = list(part.shape)
+        shape[axis] = length
+        return jnp.zeros(shape, part.dtype)
+
+    starts = jnp.minimum(size * jnp.arange(count), length - size)
+    return lax.scan(step, jax.tree.map(empty, jax.eval_shape(block, starts[0])), starts)[0]
 
 
 def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
     """Add up `function(weights, *arrays)` over blocks. Rows of weight zero must add nothing."""
-    count, size = _block_rows((weights, *arrays))
+    count = _block_count((weights, *arrays))
     if count == 1:
         return function(weights, *arrays)
+    size = -(-len(weights) // count)
 
     def step(total: T, first_new: Array) -> tuple[T, None]:
         start = jnp.minimum(first_new, len(weights) - size)
@@ -84,12 +95,29 @@ def _symmetric(panels: list[Array]) -> Array:
 
 def gram(weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block) -> Array:
     """AᵀWA for A = transform(rows)."""
+    if host.holds(rows, weights, transform):
+        return host.gram(weights, rows, transform)
 
     def panels(w: Array, block: Array) -> list[Any]:
         a = (jnp.sqrt(w)[:, None] * transform(block)).T
         return [a[start:stop] @ a[start:].T for start, stop in _spans(len(a))]
 
     return _symmetric(sum_rows(panels, weights, rows))
+
+
+def times(rows: Array, transform: Callable[[Array], Array], *matrices: Array) -> tuple[Array, ...]:
+    """transform(rows)·M for each of the matrices."""
+    if host.holds(rows, transform, matrices):
+        return host.times(rows, transform, matrices)
+    return map_rows(lambda block: tuple(transform(block) @ matrix for matrix in matrices), rows)
+
+
+def outer(rows: Array, transform: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """A = transform(rows), and AAᵀ."""
+    if host.holds(rows, transform):
+        return host.outer(rows, transform)
+    whole = transform(rows)
+    return whole, gram(jnp.ones(rows.shape[1], rows.dtype), whole.T)
 
 
 def pick(array: Array, rows: Array) -> Array:

@@ -172,6 +172,10 @@ class Smoother(Tree):
         """Finite (low, high), each (k,)."""
         raise NotImplementedError
 
+    def log_lam_core(self) -> tuple[Array, Array]:
+        """The part of the range beyond which a score is nearly a quadratic in λ, or in 1/λ."""
+        return self.log_lam_range()
+
     def predictor(self) -> Predictor:
         raise NotImplementedError
 

@@ -12,13 +12,15 @@ import numpy as np
 from jax import Array
 
 from . import inputs
+from .chunks import map_chunks
 from .criteria import df
 from .dense.linear import Linear
 from .dense.orthonormal import Centre
 from .dense.projected import Projected, ProjectedHat
 from .dense.regression import ols, penalized, ridge
-from .dispatch import map_chunks, read_log_lam, user_shape
+from .dispatch import read_log_lam, user_shape
 from .fitting import fit
+from .host import aligned
 from .linalg import cholesky, divide, repair_if, squares
 from .paths import Path
 from .precision import answer, immediately, jit
@@ -91,7 +93,7 @@ def _chunks(X: Any, y: Any, weights: Any, progress: bool) -> Iterator[tuple[np.n
                 if filled == 0:
                     width = part_X.shape[1] + part_y.shape[1]
                     length = max(_CHUNK_NUMBERS // width, 4 * width)
-                    rows, w = inputs.aligned((length, width), np.float64), np.zeros(length)
+                    rows, w = aligned((length, width), np.float64), np.zeros(length)
                 count = min(len(w) - filled, len(part_X) - start)
                 source, place = slice(start, start + count), slice(filled, filled + count)
                 rows[place, : part_X.shape[1]], w[place] = part_X[source], part_w[source]

@@ -10,7 +10,7 @@ from ..smoother import RANGE_MARGIN, Response, Weights
 from ..tree import Tree
 from .orthonormal import centre_of
 
-_MANY_TARGETS = 100
+_DEAR_PASS = 2**22  # multiplications
 _DELICATE = 0.02  # below this, 1 − h is not found by subtraction
 
 
@@ -57,7 +57,7 @@ class Basis(Tree):
         z_free, z = (jnp.zeros((part.shape[1], y.shape[1]), y.dtype) for part in (self.free, self.penalised))
         first = remove_span((centre(y), z_free, z))
         # A second pass removes the rounding of the first, which is relative to y and not to the residuals.
-        if y.shape[1] < _MANY_TARGETS:
+        if y.size * self.width < _DEAR_PASS:
             outside, z_free, z = remove_span(first)
         else:
             small = jnp.any(w @ first[0] ** 2 < 0.01 * (squares(first[1], 0) + squares(first[2], 0)))
@@ -89,6 +89,15 @@ def spanned_by(
     free: Array, penalised: Array, alive: Array, free_df: Array, weights: Weights, intercept: bool
 ) -> tuple[Basis, Array]:
     """The basis, and whether some leverage is so near 1 that it needs `exact_outside`."""
+    # A compiled function copies whatever it returns, and this is the largest array.
+    basis, delicate = _spanned_by(free, penalised, alive, free_df, weights, intercept)
+    return basis.replace(penalised=penalised), delicate
+
+
+@jit("intercept")
+def _spanned_by(
+    free: Array, penalised: Array, alive: Array, free_df: Array, weights: Weights, intercept: bool
+) -> tuple[Basis, Array]:
     w = weights.values
     if intercept:
         free = jnp.concatenate([jnp.broadcast_to(lax.rsqrt(weights.total), (len(w), 1)), free], axis=1)
@@ -99,7 +108,7 @@ def spanned_by(
     pinned = (outside < _DELICATE) & (shrinkable < negligible(w))
     basis = Basis(
         free=free,
-        penalised=penalised,
+        penalised=penalised[:0],
         alive=alive,
         free_df=free_df,
         outside=outside,

@@ -1,14 +1,20 @@
 """What λ does inside the penalised span."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 
 from ..rows import map_rows
 from ..tree import Tree
 
+_WIDE_BASIS = 128
+
 
 class Shrinkage(Tree):
     """In the penalised basis, the fit keeps Hz of the coordinates z, and removes Nz = z − Hz."""
+
+    diagonal: ClassVar[bool] = False
 
     def removed(self, z: Array) -> Array:
         """Nz, accurate even where it is tiny."""
@@ -56,6 +62,10 @@ class Engine(Tree):
     def at(self, log_lam: Array) -> Shrinkage:
         raise NotImplementedError
 
+    def largest(self) -> Array:
+        """`high`, or a closer bound."""
+        return self.high
+
     def survey(self, log_lam: Array) -> "Engine":
         return self
 
@@ -68,4 +78,9 @@ class Engine(Tree):
 
 def weighted_squares(rows: Array, factors: Array) -> Array:
     """diag(rows·diag(factors)·rowsᵀ). Under vmap, a grid of factors makes this one matrix product."""
-    return map_rows(lambda block: jnp.square(block) @ factors[:, None], rows)[:, 0]
+    return map_rows(lambda block: combine(jnp.square(block), factors[:, None]), rows)[:, 0]
+
+
+def combine(rows: Array, z: Array) -> Array:
+    """rows·z. A grid of single columns makes a narrow product, which XLA runs faster this way round."""
+    return (z.T @ rows.T).T if z.shape[1] == 1 and z.shape[0] >= _WIDE_BASIS else rows @ z

@@ -8,9 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..host import stage
 from ..linalg import graded_svd, norms, repair_if, svd_by_eigh, tolerance
 from ..precision import eps, jit
-from ..rows import gram, map_rows
+from ..rows import outer, times
 from ..smoother import Weights
 from ..tree import Tree
 from .basis import Basis, exact_outside, spanned_by
@@ -39,14 +40,16 @@ def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool)
 
 
 def _general(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
-    rows, qr = orthonormalise(X, weights.values, intercept)
+    centre, rows, qr = orthonormalise(X, weights.values, intercept)
     form, svd, graded = _small_problem(qr, penalties)
     if svd is not None:
         svd = repair_if(graded, lambda: graded_svd(form.R), svd)
-    found, delicate = _assemble(X, rows, weights, penalties, qr, form, svd, intercept)
-    basis = found.basis
+    basis, engine, delicate = _assemble(rows, weights, penalties, qr, form, svd, intercept)
     outside, pinned = repair_if(delicate, lambda: exact_outside(basis, weights.values), (basis.outside, basis.pinned))
-    return found.replace(basis=basis.replace(outside=outside, pinned=pinned))
+    basis = basis.replace(outside=outside, pinned=pinned)
+    return Factorisation(
+        basis=basis, engine=engine, coefficients=form.coefficients, centre=centre, condition=qr.condition
+    )
 
 
 @jit()
@@ -58,31 +61,24 @@ def _small_problem(qr: Orthonormal, penalties: Penalties) -> tuple[StandardForm,
     return form, svd, ~accurate & jnp.all(jnp.isfinite(form.R))
 
 
-@jit("intercept")
+@stage("intercept")
 def _assemble(
-    X: Array,
-    rows: Array,
-    weights: Weights,
-    penalties: Penalties,
-    qr: Orthonormal,
-    form: StandardForm,
-    svd: Any,
-    intercept: bool,
-) -> tuple[Factorisation, Array]:
-    engine: Engine
-    if svd is None:
-        engine, to_penalised, alive = _many_penalties(qr, form, penalties), form.to_penalised, form.alive
-    else:
-        one, rotation = spectral_from_svd(form.R, form.alive, svd)
-        ends = {name: jnp.repeat(getattr(one, name), penalties.owners.count) for name in ("low", "high")}
-        engine, to_penalised, alive = one.replace(**ends), form.to_penalised @ rotation, one.alive
-    free, penalised = map_rows(lambda block: (qr.centre(block) @ form.to_free, qr.centre(block) @ to_penalised), rows)
+    rows: Array, weights: Weights, penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Any, intercept: bool
+) -> tuple[Basis, Engine, Array]:
+    engine, to_penalised, alive = _engine(penalties, qr, form, svd)
+    free, penalised = times(rows, qr.centre, form.to_free, to_penalised)
     basis, delicate = spanned_by(free, penalised, alive, form.free_df, weights, intercept)
-    centre = centre_of(X, weights.values, intercept)
-    found = Factorisation(
-        basis=basis, engine=engine, coefficients=form.coefficients, centre=centre, condition=qr.condition
-    )
-    return found, delicate
+    return basis, engine, delicate
+
+
+@jit()
+def _engine(penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Any) -> tuple[Engine, Array, Array]:
+    """The engine, the map from the centred rows to its basis, and which of those columns are alive."""
+    if svd is None:
+        return _many_penalties(qr, form, penalties), form.to_penalised, form.alive
+    one, rotation = spectral_from_svd(form.R, form.alive, svd)
+    ends = {name: jnp.repeat(getattr(one, name), penalties.owners.count) for name in ("low", "high")}
+    return one.replace(**ends), form.to_penalised @ rotation, one.alive
 
 
 def _many_penalties(qr: Orthonormal, form: StandardForm, penalties: Penalties) -> Engine:
@@ -93,20 +89,26 @@ def _many_penalties(qr: Orthonormal, form: StandardForm, penalties: Penalties) -
     return reduced(form.R, form.alive, penalties.owners, penalties.overlap, reach, resistance, qr.condition, dual)
 
 
-@jit("intercept")
+@stage("intercept")
 def _wide_ridge(X: Array, weights: Weights, intercept: bool) -> tuple[Factorisation, Array]:
     """The fast route through XXᵀ, and whether the data needs the careful one."""
     centre = centre_of(X, weights.values, intercept)
-    centred = centre(X)
-    s2, penalised, alive = decompose(gram(jnp.ones(X.shape[1], X.dtype), centred.T), weights, intercept)
-    accurate = jnp.all(~alive | (eps(X) * s2[-1] < tolerance(X) * s2))
+    centred, kernel = outer(X, centre)
+    found, delicate = _from_outer(kernel, centre, weights, intercept)
+    return found.replace(engine=found.engine.replace(right=centred)), delicate
+
+
+@jit("intercept")
+def _from_outer(kernel: Array, centre: Centre, weights: Weights, intercept: bool) -> tuple[Factorisation, Array]:
+    s2, penalised, alive = decompose(kernel, weights, intercept)
+    accurate = jnp.all(~alive | (eps(s2) * s2[-1] < tolerance(s2) * s2))
     basis, _ = spanned_by(penalised[:, :0], penalised, alive, jnp.zeros((), int), weights, intercept)
     mix = weights.values[:, None] * penalised / jnp.where(alive, s2, 1)
-    engine = spectral(jnp.log(s2), alive, centred, mix)
+    engine = spectral(jnp.log(s2), alive, penalised[:, :0], mix)
     found = Factorisation(
-        basis=basis, engine=engine, coefficients=Coefficients(), centre=centre, condition=jnp.ones((), X.dtype)
+        basis=basis, engine=engine, coefficients=Coefficients(), centre=centre, condition=jnp.ones((), s2.dtype)
     )
-    return found, ~accurate & jnp.all(jnp.isfinite(centred))
+    return found, ~accurate & jnp.all(jnp.isfinite(centre.offset))
 
 
 def _as_wide(found: Factorisation) -> Factorisation:

@@ -93,6 +93,9 @@ class FirstOrderHat(ProjectedHat):
     def residual_df(self) -> Array:
         return self.exact.residual_df() - jnp.sum(self._change_of_leverages())
 
+    def loo_residuals(self) -> tuple[Array, Array]:
+        return Hat.loo_residuals(self)
+
     def rss(self) -> Array:
         return Hat.rss(self)
 

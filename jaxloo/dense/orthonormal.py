@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from .. import lapack
-from ..linalg import cholesky, divide, norms, repair_if
+from ..host import stage
+from ..linalg import cholesky, divide, norms, repair_if, squares, tolerance
 from ..precision import eps, jit
-from ..rows import gram, map_rows, pick, sum_rows
+from ..rows import gram, pick, sum_rows, times
 from ..tree import Tree
 
 _RANK_ULPS = 16
@@ -24,9 +25,12 @@ class Centre(Tree):
     offset: Array
 
     def __call__(self, rows: Array) -> Array:
-        return (rows - self.origin) - self.offset
+        rows = rows - self.origin
+        rows -= self.offset  # in place, for NumPy
+        return rows
 
 
+@jit("intercept")
 def centre_of(rows: Array, w: Array, intercept: bool) -> Centre:
     """Zero without an intercept. Either way, the offset of a column that is not finite is NaN."""
     origin = pick(rows, jnp.argmax(w)) * intercept
@@ -45,66 +49,131 @@ class Orthonormal(Tree):
     condition: Array  # of the columns scaled to unit length, where the fast route was not enough
 
 
-@jit("intercept")
-def cholesky_qr(rows: Array, w: Array, intercept: bool, alive: Array | None = None) -> tuple[Orthonormal, Array]:
-    """The fast route, and whether the data needs the careful one."""
-    alive = jnp.ones(rows.shape[1], bool) if alive is None else alive
-    centre = centre_of(rows, w, intercept)
-    upper, inverse, accurate = cholesky(gram(w, rows, centre) + jnp.diag(~alive))
+def orthonormalise(X: Array, w: Array, intercept: bool) -> tuple[Centre, Array, Orthonormal]:
+    """X's centre, `rows` and the factorisation, by whichever route the data needs."""
+    if X.shape[1] > X.shape[0]:
+        return _wide_qr(X, w, intercept)
+    found, normal, delicate = _fast_qr(X, w, intercept)
+    return found.centre, *repair_if(delicate, lambda: _careful_qr(X, w, found.centre, normal, intercept), (X, found))
+
+
+@stage("intercept")
+def _fast_qr(X: Array, w: Array, intercept: bool) -> tuple[Orthonormal, Array, Array]:
+    """The factorisation, XᵀWX, and whether the data needs the careful route."""
+    centre = centre_of(X, w, intercept)
+    normal = gram(w, X, centre)
+    found, delicate = _cholesky_qr(normal, centre)
+    return found, normal, delicate
+
+
+@jit()
+def _cholesky_qr(normal: Array, centre: Centre, alive: Array | None = None) -> tuple[Orthonormal, Array]:
+    alive = jnp.ones(len(normal), bool) if alive is None else alive
+    upper, inverse, accurate = cholesky(normal + jnp.diag(~alive))
     upper, inverse = upper * alive, inverse * alive
-    condition = jnp.ones((), rows.dtype)
+    condition = jnp.ones((), normal.dtype)
     found = Orthonormal(
         centre=centre, to_basis=inverse, R=upper, right_inverse=inverse, alive=alive, condition=condition
     )
     return found, ~accurate & jnp.all(jnp.isfinite(centre.offset))
 
 
+class Rotation(Tree):
+    """rotated = (centre(X)/spread)·matrix."""
+
+    centre: Centre
+    spread: Array  # the lengths of the centred columns
+    matrix: Array
+
+
+@stage("intercept")
+def _careful_qr(X: Array, w: Array, centre: Centre, normal: Array, intercept: bool) -> tuple[Array, Orthonormal]:
+    """`rows` and the factorisation, for tall X of any rank and scaling."""
+    scaled, out_of_range = _scale_to_unit(normal)
+    rotation, to_rotated = _rotation(centre, *repair_if(out_of_range, lambda: _unit_gram(X, w, centre), scaled))
+    return _from_rotated(*times(X, centre, to_rotated), w, rotation, intercept)
+
+
+@jit()
+def _scale_to_unit(normal: Array) -> tuple[tuple[Array, Array], Array]:
+    """The columns' lengths, their Gram matrix at length 1, and whether squaring them left the float type's range."""
+    spread = jnp.sqrt(jnp.diagonal(normal))
+    in_range = jnp.abs(jnp.log(spread)) < jnp.log(jnp.finfo(normal.dtype).max) / 4
+    return (spread, normal / jnp.outer(spread, spread)), ~jnp.all(in_range)
+
+
+def _spread(X: Array, w: Array, centre: Centre) -> Array:
+    return norms(jnp.sqrt(w / jnp.max(w))[:, None] * centre(X), 0) * jnp.sqrt(jnp.max(w))
+
+
+@jit()
+def _unit_gram(X: Array, w: Array, centre: Centre) -> tuple[Array, Array]:
+    spread = _spread(X, w, centre)
+    return spread, gram(w, X, lambda block: divide(centre(block), spread))
+
+
+@jit()
+def _rotation(centre: Centre, spread: Array, unit_gram: Array) -> tuple[Rotation, Array]:
+    matrix = lapack.eigh(unit_gram)[1]
+    return Rotation(centre=centre, spread=spread, matrix=matrix), divide(matrix, spread[:, None])
+
+
 @jit("intercept")
-def careful_qr(X: Array, w: Array, intercept: bool) -> tuple[Array, Orthonormal]:
-    """`rows` and the factorisation, for X of any shape, rank and scaling."""
-    centre, root_w = centre_of(X, w, intercept), jnp.sqrt(w / jnp.max(w))[:, None]
-    spread = norms(root_w * centre(X), 0)
-    size = jnp.hypot(spread, (centre.origin + centre.offset) * jnp.linalg.norm(root_w))
-    spread, size = spread * jnp.sqrt(jnp.max(w)), size * jnp.sqrt(jnp.max(w))
+def _wide_qr(X: Array, w: Array, intercept: bool) -> tuple[Centre, Array, Orthonormal]:
+    centre = centre_of(X, w, intercept)
+    spread = _spread(X, w, centre)
+    row_space, upper = lapack.qr(divide(centre(X), spread).T)
+    turn = lapack.eigh(gram(w, upper.T))[1]
+    rotation = Rotation(centre=centre, spread=spread, matrix=row_space @ turn)
+    return centre, *_from_rotated(upper.T @ turn, w, rotation, intercept)
 
-    def unit(block: Array) -> Array:
-        return divide(centre(block), spread)
 
-    if X.shape[1] > X.shape[0]:
-        row_space, upper = lapack.qr(unit(X).T)
-        rotation = lapack.eigh(gram(w, upper.T))[1]
-        rotated, rotation = upper.T @ rotation, row_space @ rotation
-    else:
-        rotation = lapack.eigh(gram(w, X, unit))[1]
-        rotated = map_rows(lambda block: unit(block) @ rotation, X)
+def _from_rotated(rotated: Array, w: Array, rotation: Rotation, intercept: bool) -> tuple[Array, Orthonormal]:
+    centre = centre_of(rotated, w, intercept)
+    rough, normal, unresolved = _reveal_rank(gram(w, rotated, centre), w, centre, rotation)
 
+    def measure_again() -> tuple[Array, Orthonormal, Array]:
+        (rows,) = times(rotated, centre, rough.to_basis)
+        again = rough.replace(centre=centre_of(rows, w, intercept), to_basis=jnp.eye(len(normal), dtype=w.dtype))
+        return rows, again, gram(w, rows, again.centre)
+
+    rows, *nearly = repair_if(unresolved, measure_again, (rotated, rough, normal))
+    return rows, _polish(*nearly)
+
+
+@jit()
+def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) -> tuple[Orthonormal, Array, Array]:
+    """A nearly orthonormal basis, its Gram matrix, and whether that must be measured on the rows instead."""
     # The rotation leaves what the first Gram matrix could not resolve in small columns of their own.
     # The second resolves those, so its square root has X's singular values down to rounding.
-    second = gram(w, rotated)
-    length = jnp.sqrt(jnp.diagonal(second))
+    length, spread = jnp.sqrt(jnp.diagonal(second)), rotation.spread
     values, vectors = lapack.eigh(divide(second, jnp.outer(length, length)))
     _, s, vt = lapack.svd(jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T * length)
-    directions = rotation @ vt.T
+    directions = rotation.matrix @ vt.T
 
     # A column far from zero was rounded more coarsely than its spread suggests.
-    coarseness = jnp.clip(divide(size, spread), 1, eps(X) ** (-1 / 3))
-    noise = _RANK_ULPS * eps(X) * jnp.maximum(s[0], norms(coarseness[:, None] * directions, 0))
+    level = (rotation.centre.origin + rotation.centre.offset) * jnp.sqrt(jnp.sum(w))
+    coarseness = jnp.clip(divide(jnp.hypot(spread, level), spread), 1, eps(w) ** (-1 / 3))
+    noise = _RANK_ULPS * eps(w) * jnp.maximum(s[0], norms(coarseness[:, None] * directions, 0))
     order = jnp.argsort(~(s > noise), stable=True)
     alive, s, vt, directions = (s > noise)[order], s[order], vt[order], directions[:, order]
 
     whiten = divide(vt.T, s, alive)
-    rows = map_rows(lambda block: block @ whiten, rotated)
-    polished, _ = cholesky_qr(rows, w, intercept, alive)
-    return rows, polished.replace(
-        R=polished.R @ (s[:, None] * directions.T * spread),
-        right_inverse=divide(divide(directions, s, alive), spread[:, None]) @ polished.to_basis,
+    rough = Orthonormal(
+        centre=centre,
+        to_basis=whiten,
+        R=s[:, None] * directions.T * spread,
+        right_inverse=divide(divide(directions, s, alive), spread[:, None]),
+        alive=alive,
         condition=jnp.max(divide(jnp.max(s), s, alive)),
     )
+    inflation = squares(length[:, None] * whiten, 0)
+    return rough, whiten.T @ second @ whiten, eps(w) * jnp.sqrt(squares(inflation)) > tolerance(w) / 10
 
 
-def orthonormalise(X: Array, w: Array, intercept: bool) -> tuple[Array, Orthonormal]:
-    """`rows` and the factorisation, by whichever route the data needs."""
-    if X.shape[1] > X.shape[0]:
-        return careful_qr(X, w, intercept)
-    found, delicate = cholesky_qr(X, w, intercept)
-    return repair_if(delicate, lambda: careful_qr(X, w, intercept), (X, found))
+@jit()
+def _polish(rough: Orthonormal, normal: Array) -> Orthonormal:
+    step, _ = _cholesky_qr(normal, rough.centre, rough.alive)
+    return rough.replace(
+        to_basis=rough.to_basis @ step.to_basis, R=step.R @ rough.R, right_inverse=rough.right_inverse @ step.to_basis
+    )

@@ -7,11 +7,12 @@ from jax import Array
 
 from ..folds import Folds, take
 from ..linalg import squares
+from ..rows import map_rows
 from ..smoother import RANGE_MARGIN, Hat, Predictor, Response, Smoother
 from ..tree import Tree, static
 from .basis import Basis, Projection
 from .blocks import solve_block
-from .engine import Engine, Shrinkage
+from .engine import Engine, Shrinkage, combine
 
 
 class Model(Tree):
@@ -54,7 +55,7 @@ class ProjectedHat(Hat):
         return self.response.summary
 
     def residuals(self) -> Array:
-        return self.projection.outside + self.basis.penalised @ self.shrinkage.removed(self.projection.z)
+        return self.projection.outside + combine(self.basis.penalised, self.shrinkage.removed(self.projection.z))
 
     def leverages(self) -> Array:
         inside = squares(self.basis.free, 1) + self.shrinkage.kept_diagonal(self.basis.penalised)
@@ -63,6 +64,24 @@ class ProjectedHat(Hat):
     def complements(self) -> Array:
         value = self.basis.outside + self.weights.values * self.shrinkage.removed_diagonal(self.basis.penalised)
         return jnp.where(self.basis.pinned | (value <= self.shrinkage.resolution()), 0, value)
+
+    def loo_residuals(self) -> tuple[Array, Array]:
+        if not self.shrinkage.diagonal or self.response.y.shape[1] > 1:
+            return super().loo_residuals()
+
+        def of_rows(penalised: Array, outside: Array, pinned: Array, w: Array, y_outside: Array) -> tuple[Array, Array]:
+            """Both products with a block of the basis, while it is in cache."""
+            part = self.replace(
+                basis=self.basis.replace(penalised=penalised, outside=outside, pinned=pinned),
+                weights=self.weights.replace(values=w),
+                response=self.response.replace(summary=self.projection.replace(outside=y_outside)),
+            )
+            return Hat.loo_residuals(part)
+
+        basis = self.basis
+        return map_rows(
+            of_rows, basis.penalised, basis.outside, basis.pinned, self.weights.values, self.projection.outside
+        )
 
     def df(self) -> Array:
         return self.basis.free_df + self.shrinkage.kept_trace()
@@ -138,6 +157,10 @@ class Projected(Smoother):
 
     def log_lam_range(self) -> tuple[Array, Array]:
         return self.engine.low - self.basis.low_margin(self.response.summary), self.engine.high + RANGE_MARGIN
+
+    def log_lam_core(self) -> tuple[Array, Array]:
+        margin = self.basis.low_margin(self.response.summary) - RANGE_MARGIN
+        return self.engine.low - margin - 1, self.engine.largest() + 2
 
     def predictor(self) -> Predictor:
         return self.model.predictor()

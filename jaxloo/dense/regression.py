@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from .. import inputs
+from ..chunks import in_chunks_under_vmap
 from ..float32 import check_not_flattened, not_flattened
 from ..precision import USE_FLOAT64, cast, jit, prepare
 from ..smoother import Response, Smoother, Weights, observe, weigh
@@ -125,7 +126,7 @@ def regression(
 def _factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
     if not is_concrete((X, weights, penalties)):
         X, weights = lax.stop_gradient((X, weights))
-        found = factorise(X, weights, cast(penalties, X.dtype), intercept)
+        found = in_chunks_under_vmap(lambda: factorise(X, weights, cast(penalties, X.dtype), intercept), 4 * X.size)
         sound = X.dtype == np.float64 or (found.condition <= FLOAT32_CONDITION_LIMIT) & not_flattened((X,), weights)
         return found.replace(condition=jnp.where(sound, found.condition, jnp.nan))
     found = factorise(X, weights, cast(penalties, X.dtype), intercept)

@@ -1,5 +1,7 @@
 """One penalty: a single decomposition serves every λ."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -16,21 +18,24 @@ class Spectral(Engine):
     right: Array  # γ = rightᵀ·mix·Hz
     mix: Array | None = None  # lets wide data use X itself as `right`
 
+    def largest(self) -> Array:
+        return jnp.maximum(self.low, jnp.max(self.log_s2, initial=-jnp.inf))
+
     def at(self, log_lam: Array) -> "Filter":
         log_lam = log_lam[0] if len(log_lam) else jnp.array(-jnp.inf, log_lam.dtype)
         visible = self.log_s2 > -jnp.inf
         ratio = jnp.where(visible, log_lam - jnp.where(visible, self.log_s2, 0), jnp.inf)
-        return Filter(engine=self, log_lam=log_lam, log_ratio=ratio)
+        removing = jnp.where(self.alive, _logistic(ratio), 0)
+        return Filter(engine=self, log_lam=log_lam, log_ratio=ratio, removing=removing)
 
 
 class Filter(Shrinkage):
     engine: Spectral
     log_lam: Array
     log_ratio: Array  # log(λ/s²)
+    removing: Array  # λ/(s² + λ)
 
-    @property
-    def removing(self) -> Array:
-        return jnp.where(self.engine.alive, _logistic(self.log_ratio), 0)
+    diagonal: ClassVar[bool] = True
 
     @property
     def keeping(self) -> Array:

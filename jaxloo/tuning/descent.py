@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from ..dispatch import map_chunks
+from ..chunks import map_chunks
 from ..precision import eps
 from ..progress import count_step
 from ..tree import Tree, select, static

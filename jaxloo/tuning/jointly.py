@@ -79,9 +79,8 @@ def _tune_jointly(
     smoother, objective = narrowed((smoother, objective))
     (low, high), k = search_range(smoother), smoother.penalty_count
     if init is None:
-        init = optimum(
-            smoother, objective, None, (low, high), settings.replace(optimizer=NEWTON, history=False, bar=None)
-        ).best.x
+        quietly = settings.replace(optimizer=NEWTON, history=False, bar=None)
+        init = optimum(smoother, objective, None, (low, high), smoother.log_lam_core(), quietly).best.x
         # On a plateau λ would stay put while the parameters change.
         init = jnp.clip(init, low + 0.2 * (high - low), high - 0.2 * (high - low))
     flat, unravel = ravel_pytree(cast(params, smoother.dtype))

@@ -14,10 +14,9 @@ from ..precision import eps
 from ..smoother import Smoother
 from ..tree import select
 from .descent import Box, Descent, Point, Settings, derivatives, descend, differences, not_started
+from .scan import COLLAPSE_SLOPE, coarse_grid, minima, parabola_vertices, rational_vertices
 
 _MOST_RESTARTS = 24
-_COARSE_SPACING = 1.5  # a score built from λ/(s² + λ) has no features much narrower than π in log λ
-_COLLAPSE_SLOPE = 0.5  # a score that falls faster than √λ as λ → 0 is on its way to zero
 
 
 class Search(NamedTuple):
@@ -26,6 +25,7 @@ class Search(NamedTuple):
     smoother: Smoother
     objective: Objective
     box: Box
+    core: Box
     settings: Settings
 
     def score(self, smoother: Smoother, x: Array) -> Array:
@@ -35,7 +35,8 @@ class Search(NamedTuple):
         exact = functools.partial(self.score, self.smoother)
 
         def second_order(x: Array) -> tuple[Array, Array, Array]:
-            if self.smoother.by_differences and len(x) == 1:
+            # Three values share their passes over large data, which forward derivatives do not.
+            if len(x) == 1 and (self.smoother.by_differences or (self.settings.thrifty and x.dtype == np.float64)):
                 return differences(exact, x, self.smoother.footprint)
             return derivatives(functools.partial(self.score, self.smoother.quadratic(x)), x)
 
@@ -59,55 +60,27 @@ def from_start(search: Search, start: Array) -> Descent:
     return search.descend(jnp.clip(start, *search.box), search.blank())
 
 
-def _neighbours(scores: Array) -> tuple[Array, Array]:
-    padded = jnp.pad(scores, [(0, 0)] * (scores.ndim - 1) + [(1, 1)], constant_values=jnp.inf)
-    return padded[..., :-2], padded[..., 2:]
-
-
-def _vertices(scores: Array) -> tuple[Array, Array]:
-    """The parabola through each point and its neighbours: its vertex, in grid steps, and its second difference."""
-    before, after = _neighbours(scores)
-    bend = before - 2 * scores + after
-    curved = jnp.isfinite(bend) & (bend > 0)
-    return jnp.where(curved, (before - after) / (2 * bend), 0), jnp.where(curved, bend, 0)
-
-
-def _minima(scores: Array, spacing: Array) -> Array:
-    """Which points of a scan from low to high λ are local minima, leaving out a collapse to zero."""
-    before, after = _neighbours(scores)
-    minima = (scores < before) & (scores <= after)
-    first = jnp.argmax(jnp.isfinite(scores))
-    collapsing = (scores[first] >= 0) & (after[first] > scores[first] * jnp.exp(_COLLAPSE_SLOPE * spacing))
-    # Beside a collapse, a minimum must be more than rounding on a plateau.
-    rise = scores + 1e3 * eps(scores) * jnp.abs(scores)
-    peaks = jnp.where(jnp.isfinite(scores), scores, -jnp.inf)
-    real = minima & (lax.cummax(peaks) > rise)
-    return jnp.where(collapsing & jnp.any(real), real, minima)
-
-
 def one_penalty(search: Search) -> Descent:
     """Scan the whole range, then descend from each local minimum that could be the lowest."""
     low, high = search.box
     most, survey = search.smoother.scan_points, search.smoother.survey((low + high) / 2)
-    count = jnp.minimum(jnp.ceil((high - low)[0] / _COARSE_SPACING) + 1, most) if search.settings.thrifty else most
-    spacing = (high - low)[0] / (count - 1)
-    grid = jnp.minimum(low + spacing * jnp.arange(most, dtype=low.dtype)[:, None], high)
     if search.settings.thrifty:
+        grid, count = coarse_grid(search.box, search.core, most)
         blank = jnp.full(most, jnp.inf, low.dtype)
-        scores = lax.fori_loop(
-            0, jnp.int32(count), lambda i, s: s.at[i].set(search.scan(survey, grid[i][None])[0]), blank
-        )
+        scores = lax.fori_loop(0, count, lambda i, s: s.at[i].set(search.scan(survey, grid[i, None, None])[0]), blank)
+        starts, dips = rational_vertices(grid, scores, count)
     else:
-        scores = search.scan(survey, grid)
-    shift, bend = _vertices(scores)
-    starts, hopes = grid + spacing * shift[:, None], jnp.where(_minima(scores, spacing), scores - bend / 4, jnp.inf)
+        grid = jnp.linspace(low[0], high[0], most, dtype=low.dtype)
+        scores = search.scan(survey, grid[:, None])
+        starts, dips = parabola_vertices(grid, scores)
+    hopes = jnp.where(minima(grid, scores), scores - dips, jnp.inf)
     # A plateau's rounding makes many minima, none of them worth a second descent.
     margin = 1e3 * eps(scores) * jnp.abs(jnp.min(scores))
 
     def step(carry: tuple[Descent, Array]) -> tuple[Descent, Array]:
         found, hopes = carry
         i = jnp.argmin(hopes)
-        new = search.descend(starts[i], found)
+        new = search.descend(starts[i, None], found)
         return _merge(found, new, new.best.score < found.best.score), hopes.at[i].set(jnp.inf)
 
     def hopeful(carry: tuple[Descent, Array]) -> Array:
@@ -122,7 +95,7 @@ def _merge(old: Descent, new: Descent, better: Array) -> Descent:
 
 
 def _collapsed(point: Point) -> Array:
-    return (point.score >= 0) & (jnp.sum(jnp.maximum(point.gradient, 0)) > _COLLAPSE_SLOPE * point.score)
+    return (point.score >= 0) & (jnp.sum(jnp.maximum(point.gradient, 0)) > COLLAPSE_SLOPE * point.score)
 
 
 def _beats(new: Point, old: Point) -> Array:
@@ -149,7 +122,7 @@ def many_penalties(search: Search) -> Descent:
     levels = np.linspace(0, 1, 24) if affordable else np.linspace(0.4, 0.7, 3)
     diagonal = low + levels[:, None].astype(low.dtype) * (high - low)
     scores = search.scan(search.smoother, diagonal)
-    chosen = jnp.argmin(jnp.where(_minima(scores, jnp.mean(diagonal[1] - diagonal[0])), scores, jnp.inf))
+    chosen = jnp.argmin(jnp.where(minima(jnp.mean(diagonal, axis=1), scores), scores, jnp.inf))
     # The ends are plateaus, where a descent learns little about any one penalty.
     inner = low + 0.2 * (high - low), high - 0.2 * (high - low)
     common = jnp.clip(diagonal[chosen], *inner)
@@ -163,9 +136,9 @@ def many_penalties(search: Search) -> Descent:
         scores = search.scan(search.smoother.survey(point.x), moved)
         elsewhere = jnp.abs(grid - point.x[:, None]) > spacing[:, None]
         distinct = jnp.abs(scores - point.score) > max(1e-7, 64 * eps(low)) * jnp.abs(point.score)
-        shift, _ = _vertices(scores)
-        scores = jnp.where(jax.vmap(_minima)(scores, spacing) & (anywhere | (elsewhere & distinct)), scores, jnp.inf)
-        return (grid + shift * spacing[:, None])[axes, jnp.argmin(scores, axis=1)], jnp.min(scores, axis=1)
+        places, _ = parabola_vertices(grid, scores)
+        scores = jnp.where(jax.vmap(minima)(grid, scores) & (anywhere | (elsewhere & distinct)), scores, jnp.inf)
+        return places[axes, jnp.argmin(scores, axis=1)], jnp.min(scores, axis=1)
 
     def attempt(progress: _Progress) -> _Progress:
         found, tried, spent, improved, _ = progress

@@ -112,10 +112,10 @@ def _tune(
 ) -> dict[str, Any]:
     smoother, objective = narrowed((smoother, objective))
     init = None if init is None else lax.stop_gradient(init.astype(smoother.dtype))
-    box = search_range(smoother)
+    box, core = search_range(smoother), smoother.log_lam_core()
 
     def one(smoother: Smoother, init: Array | None) -> dict[str, Any]:
-        return report(smoother, objective, optimum(smoother, objective, init, box, settings), box)
+        return report(smoother, objective, optimum(smoother, objective, init, box, core, settings), box)
 
     if not per_target:
         return one(smoother, init)
@@ -126,9 +126,11 @@ def _tune(
     return results
 
 
-def optimum(smoother: Smoother, objective: Objective, init: Array | None, box: Box, settings: Settings) -> Descent:
-    smoother, objective = lax.stop_gradient((smoother, objective))
-    search = Search(smoother, objective, box, settings)
+def optimum(
+    smoother: Smoother, objective: Objective, init: Array | None, box: Box, core: Box, settings: Settings
+) -> Descent:
+    smoother, objective, core = lax.stop_gradient((smoother, objective, core))
+    search = Search(smoother, objective, box, core, settings)
     if init is not None:
         return lax.stop_gradient(from_start(search, init))
     return lax.stop_gradient((one_penalty if smoother.penalty_count == 1 else many_penalties)(search))

@@ -1,0 +1,65 @@
+"""Batches in bounded memory: jaxloo's own, and those that a caller makes with `vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from .derivatives import moving
+from .rows import map_blocks
+from .tree import shifted
+
+T = TypeVar("T")
+
+CHUNK_NUMBERS = 2**23
+_CACHED_NUMBERS = 2**20
+
+
+def map_chunks(function: Callable[..., Any], *stacks: Any, footprint: int, budget: int = CHUNK_NUMBERS) -> Any:
+    """`vmap` in bounded memory, where one call holds `footprint` numbers."""
+    length = len(jax.tree.leaves(stacks)[0])
+    count = -(-length // max(1, budget // max(footprint, 1)))
+    if count == length > 1:
+        return lax.map(lambda items: jax.checkpoint(function)(*items), stacks)
+    return map_blocks(jax.vmap(function), stacks, count)
+
+
+def in_chunks_under_vmap(compute: Callable[[], T], footprint: int) -> T:
+    """`compute()`, which holds `footprint` numbers. A caller's `vmap` runs it on part of the batch at a time."""
+    jaxpr, shape = jax.make_jaxpr(compute, return_shape=True)()
+
+    def plain(operands: list[Array]) -> list[Array]:
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, operands)
+
+    chunked = custom_vmap(plain)
+
+    @chunked.def_vmap
+    def _(length: int, batched: list[list[bool]], operands: list[Array]) -> tuple[list[Array], list[bool]]:
+        varying = [a if is_batched else None for a, is_batched in zip(operands, batched[0], strict=True)]
+
+        def one(member: list[Array | None]) -> list[Array]:
+            return plain([shared if a is None else a for a, shared in zip(member, operands, strict=True)])
+
+        # Members that share their largest array make wide products with it. Others do best in a CPU's cache.
+        sizes = [a.size // (length if is_batched else 1) for a, is_batched in zip(operands, batched[0], strict=True)]
+        apart = batched[0][np.argmax(sizes)] and jax.default_backend() == "cpu"
+        results = map_chunks(one, varying, footprint=footprint, budget=_CACHED_NUMBERS if apart else 8 * CHUNK_NUMBERS)
+        return results, [True] * len(results)
+
+    # `custom_vmap` has no reverse derivative.
+    differentiable = jax.custom_jvp(chunked)
+
+    @functools.partial(differentiable.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> Any:
+        directions, place = moving(tangents[0])
+        zeros = [jnp.zeros_like(d) for d in directions]
+        return jax.jvp(lambda *change: plain(shifted(primals[0], place(change))), zeros, directions)
+
+    # Slicing a batch that is spread over devices would move it.
+    spread = any(not jax.typeof(a).sharding.mesh.empty for a in jaxpr.consts)
+    return jax.tree.unflatten(jax.tree.structure(shape), (plain if spread else differentiable)(list(jaxpr.consts)))

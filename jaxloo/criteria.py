@@ -76,20 +76,12 @@ def read_loss(loss: Loss | None) -> Any:
     return loss if isinstance(loss, Partial) else Partial(loss or jnp.square)
 
 
-def _loo_losses(smoother: Smoother, log_lam: Array, loss: Loss) -> tuple[Array, Array]:
-    hat = smoother.at(log_lam)
-    r, undefined = hat.loo_residuals()
-    return loss(r / hat.loo_inflation() ** 0.5), undefined
-
-
-def mean_loss(smoother: Smoother, losses: Array, undefined: Array) -> Array:
-    w = smoother.weights
-    mean = (losses.T @ w.values if losses.shape[1] == 1 else w.values @ losses) / w.total
-    return jnp.where(jnp.any(undefined), jnp.inf, mean)
+def mean_loss(smoother: Smoother, total: Array, undefined: Array) -> Array:
+    return smoother.shaped(jnp.where(undefined, jnp.inf, total / smoother.weights.total))
 
 
 def _loo(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
-    return smoother.shaped(mean_loss(smoother, *_loo_losses(smoother, log_lam, loss)))
+    return mean_loss(smoother, *smoother.at(log_lam).loo_total(loss))
 
 
 def loo_error(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
@@ -98,9 +90,10 @@ def loo_error(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None)
 
 
 def _loo_error(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
-    (losses, undefined), w = _loo_losses(smoother, log_lam, loss), smoother.weights
-    deviations = (w.values / w.total)[:, None] * (losses - mean_loss(smoother, losses, jnp.array(False)))
-    error = jnp.sqrt(squares(deviations, 0) * w.count / (w.count - 1))
+    hat, w = smoother.at(log_lam), smoother.weights
+    r, undefined = hat.loo_residuals()
+    losses, shares = loss(r / hat.loo_inflation() ** 0.5), w.values / w.total
+    error = jnp.sqrt(squares(shares[:, None] * (losses - shares @ losses), 0) * w.count / (w.count - 1))
     return smoother.shaped(jnp.where(jnp.any(undefined), jnp.inf, error))
 
 

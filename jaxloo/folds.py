@@ -12,6 +12,7 @@ from .criteria import Loss, mean_loss, read_loss
 from .dispatch import check_smoother, evaluate
 from .grouping import padded_groups
 from .inputs import check_count, read_labels
+from .rows import weighted_total
 from .smoother import Smoother
 from .tree import Tree, static
 
@@ -106,4 +107,5 @@ def fold_cv(
 def _fold_cv(smoother: Smoother, log_lam: Array, options: tuple[Folds, Loss]) -> Array:
     folds, loss = options
     errors, undefined = smoother.at(log_lam).fold_residuals(folds)
-    return smoother.shaped(mean_loss(smoother, loss(errors), undefined & smoother.weights.counted))
+    w = smoother.weights
+    return mean_loss(smoother, weighted_total(w.values, loss(errors)), jnp.any(undefined & w.counted))

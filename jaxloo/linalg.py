@@ -67,6 +67,15 @@ def solve(matrix: Array, right: Array) -> Array:
     )
 
 
+def eliminate(matrix: Array, right: Array) -> Array:
+    """`solve` for batches of tiny systems. It does not pivot, so `matrix` is positive definite up to scaling."""
+    system, size = jnp.concatenate([matrix, right], axis=1), len(matrix)
+    for j in range(size):
+        row = system[j] / system[j, j]
+        system = jnp.where(jnp.arange(size)[:, None] == j, row, system - system[:, j, None] * row)
+    return system[:, size:]
+
+
 def cholesky(gram: Array) -> tuple[Array, Array, Array]:
     """Upper R with RᵀR = gram, R⁻¹, and whether both are accurate to `tolerance`."""
     upper, inverse = lapack.cholesky(gram)

@@ -19,7 +19,7 @@ from . import inputs
 from .axis import Axis, axis_for
 from .float32 import check_not_flattened, not_flattened
 from .folds import Folds
-from .linalg import divide
+from .linalg import divide, eliminate
 from .precision import eps, jit, prepare
 from .rows import map_rows
 from .smoother import Hat, Predictor, Response, Smoother, Weights, observe, weigh
@@ -64,19 +64,10 @@ def _estimate(offsets: Array, log_w: Array, y: Array, degree: int) -> Estimate:
 
     left, target, levels = jnp.stack(equations), jnp.stack(at_zero), jnp.stack(pivot_log_w)
     normal = jnp.stack([jnp.sum(left * column, axis=1) for column in columns], axis=1) + jnp.diag(~jnp.stack(solid))
-    combination = _solve_transposed(normal, target)
+    combination = eliminate(normal.T, target[:, None])[:, 0]
     lightest = jnp.where(undefined, 0, jnp.min(levels))
     variance = jnp.where(undefined, 1, jnp.sum(combination * target * jnp.exp(lightest - levels)))
     return Estimate(jnp.sum(combination[:, None] * left, axis=0) @ y, jnp.log(variance) - lightest, undefined)
-
-
-def _solve_transposed(matrix: Array, right: Array) -> Array:
-    """Elimination without pivoting, which suits a positive definite matrix with scaled rows."""
-    system = jnp.column_stack([matrix.T, right])
-    for j in range(len(right)):
-        row = system[j] / system[j, j]
-        system = jnp.where(jnp.arange(len(right))[:, None] == j, row, system - system[:, j, None] * row)
-    return system[:, -1]
 
 
 class Points(Predictor):

@@ -85,7 +85,8 @@ class Probed(Smoother):
 
     @property
     def step_cost(self) -> float:
-        return self.whole_solver.step_cost * len(self.shares) / 8
+        # With several penalties, the solver's step is mostly its factorisation, which the probes share.
+        return self.whole_solver.step_cost * len(self.shares) * (2 if self.penalty_count == 1 else 1 / 8)
 
     @property
     def footprint(self) -> int:

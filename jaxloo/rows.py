@@ -19,10 +19,10 @@ _PANEL_WIDTH = 100
 
 
 def _block_count(arrays: tuple[Array, ...], width: int | None = None, axis: int = 0) -> int:
-    n, least = arrays[0].shape[axis], 512 if width is None else 1
+    n, least = arrays[0].shape[axis], 384 if width is None else 1
     width = width or max(a.size // max(n, 1) for a in arrays)
     count = max(1, n // max(least, _BLOCK_NUMBERS // max(width, 1)))
-    count = 1 if count < 6 or on_a_mesh(*arrays) else count
+    count = 1 if n * width < 6 * _BLOCK_NUMBERS or on_a_mesh(*arrays) else count
     # Blocks pay on a CPU; a GPU wants few, large products.
     return count if jax.default_backend() == "cpu" else -(-count // 256)
 
@@ -66,6 +66,7 @@ def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
         return function(weights, *arrays)
     size = -(-len(weights) // count)
 
+    @jax.checkpoint
     def step(total: T, first_new: Array) -> tuple[T, None]:
         start = jnp.minimum(first_new, len(weights) - size)
         w, *blocks = (lax.dynamic_slice_in_dim(a, start, size) for a in (weights, *arrays))
@@ -74,6 +75,11 @@ def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
 
     zero = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, weights, *arrays))
     return lax.scan(step, zero, size * jnp.arange(count))[0]
+
+
+def weighted_total(weights: Array, rows: Array) -> Array:
+    # Under vmap, a single column has the batch in front of it, and this way round needs no transpose.
+    return rows.T @ weights if rows.shape[1] == 1 else weights @ rows
 
 
 def _spans(width: int) -> list[tuple[int, int]]:

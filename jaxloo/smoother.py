@@ -1,5 +1,6 @@
 """What every smoother answers. Criteria and tuning are written against this file alone."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .precision import jit
+from .rows import weighted_total
 from .tree import Tree, static
 
 RANGE_MARGIN = 11.5  # log(1e5): this far beyond the spectrum, a penalty is effectively zero or infinite
@@ -111,9 +113,18 @@ class Hat(Tree):
 
     def loo_residuals(self) -> tuple[Array, Array]:
         """eᵢ/(1 − hᵢ), (n, targets), and the rows (n,) where that is undefined, in which it is finite."""
+        divisors, undefined = self.loo_divisors()
+        return self.residuals() / divisors, undefined
+
+    def loo_divisors(self) -> tuple[Array, Array]:
         complements = self.complements()
         defined = ~(complements <= 0)
-        return self.residuals() / jnp.where(defined, complements, 1)[:, None], ~defined & self.weights.counted
+        return jnp.where(defined, complements, 1)[:, None], ~defined & self.weights.counted
+
+    def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+        """Σw·loss(r) over the LOO residuals, (targets,), and whether any of them is undefined."""
+        r, undefined = self.loo_residuals()
+        return weighted_total(self.weights.values, loss(r / self.loo_inflation() ** 0.5)), jnp.any(undefined)
 
     def residuals_twice(self, smoother: "Smoother") -> Array:
         """(I − H)²y."""
@@ -213,6 +224,11 @@ class Smoother(Tree):
     def step_cost(self) -> float:
         """Roughly the arithmetic in one step of a search, which decides how many starts it can afford."""
         return 1000.0 * self.response.y.size
+
+    @property
+    def fold_cost(self) -> float:
+        """Roughly how many times as much a step costs if it leaves out folds."""
+        return 1.0
 
     @property
     def footprint(self) -> int:

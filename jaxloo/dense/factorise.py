@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from ..host import stage
 from ..linalg import graded_svd, norms, repair_if, svd_by_eigh, tolerance
-from ..precision import eps, jit
+from ..precision import cast, eps, jit
 from ..rows import outer, times
 from ..smoother import Weights
 from ..tree import Tree
@@ -32,15 +32,25 @@ class Factorisation(Tree):
     condition: Array  # 1 if the fast route was accurate
 
 
-def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
+def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool, widen: bool = False) -> Factorisation:
+    """With `widen`, for concrete data, whatever the fast route cannot do in X's type is done in float64."""
+
+    def in_float64() -> Factorisation:
+        return factorise(*cast((X, weights, penalties), jnp.float64), intercept)
+
+    def general() -> Factorisation:
+        found = orthonormalise(X, weights.values, intercept, fast_only=widen)
+        return in_float64() if found is None else _from_qr(*found, weights, cast(penalties, X.dtype), intercept)
+
     if X.shape[1] >= X.shape[0] and penalties.owners.count == 1 and penalties.penalised is None:
         found, delicate = _wide_ridge(X, weights, intercept)
-        return repair_if(delicate, lambda: _as_wide(_general(X, weights, penalties, intercept)), found)
-    return _general(X, weights, penalties, intercept)
+        return repair_if(delicate, in_float64 if widen else lambda: _as_wide(general()), found)
+    return general()
 
 
-def _general(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
-    centre, rows, qr = orthonormalise(X, weights.values, intercept)
+def _from_qr(
+    centre: Centre, rows: Array, qr: Orthonormal, weights: Weights, penalties: Penalties, intercept: bool
+) -> Factorisation:
     form, svd, graded = _small_problem(qr, penalties)
     if svd is not None:
         svd = repair_if(graded, lambda: graded_svd(form.R), svd)

@@ -4,6 +4,7 @@ H does not depend on the basis, so this has no trouble with repeated singular va
 Whatever moves, X, the weights, a penalty or a kernel, J changes by YBᵀ + BYᵀ for one tall matrix Y.
 """
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -93,8 +94,8 @@ class FirstOrderHat(ProjectedHat):
     def residual_df(self) -> Array:
         return self.exact.residual_df() - jnp.sum(self._change_of_leverages())
 
-    def loo_residuals(self) -> tuple[Array, Array]:
-        return Hat.loo_residuals(self)
+    def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+        return Hat.loo_total(self, loss)
 
     def rss(self) -> Array:
         return Hat.rss(self)

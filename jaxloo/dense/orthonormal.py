@@ -49,11 +49,13 @@ class Orthonormal(Tree):
     condition: Array  # of the columns scaled to unit length, where the fast route was not enough
 
 
-def orthonormalise(X: Array, w: Array, intercept: bool) -> tuple[Centre, Array, Orthonormal]:
-    """X's centre, `rows` and the factorisation, by whichever route the data needs."""
+def orthonormalise(X: Array, w: Array, intercept: bool, fast_only: bool) -> tuple[Centre, Array, Orthonormal] | None:
+    """X's centre, `rows` and the factorisation, by whichever route the data needs, unless that is ruled out."""
     if X.shape[1] > X.shape[0]:
-        return _wide_qr(X, w, intercept)
+        return None if fast_only else _wide_qr(X, w, intercept)
     found, normal, delicate = _fast_qr(X, w, intercept)
+    if fast_only and delicate:
+        return None
     return found.centre, *repair_if(delicate, lambda: _careful_qr(X, w, found.centre, normal, intercept), (X, found))
 
 

@@ -1,5 +1,6 @@
 """The smoother that a basis and an engine make together."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ from jax import Array
 
 from ..folds import Folds, take
 from ..linalg import squares
-from ..rows import map_rows
+from ..rows import sum_rows, weighted_total
 from ..smoother import RANGE_MARGIN, Hat, Predictor, Response, Smoother
 from ..tree import Tree, static
 from .basis import Basis, Projection
@@ -65,22 +66,20 @@ class ProjectedHat(Hat):
         value = self.basis.outside + self.weights.values * self.shrinkage.removed_diagonal(self.basis.penalised)
         return jnp.where(self.basis.pinned | (value <= self.shrinkage.resolution()), 0, value)
 
-    def loo_residuals(self) -> tuple[Array, Array]:
-        if not self.shrinkage.diagonal or self.response.y.shape[1] > 1:
-            return super().loo_residuals()
+    def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+        # A user's loss may look at all the rows at once.
+        if not self.shrinkage.diagonal or getattr(loss, "func", None) is not jnp.square:
+            return super().loo_total(loss)
+        basis, removed = self.basis, self.shrinkage.removed(self.projection.z)
 
-        def of_rows(penalised: Array, outside: Array, pinned: Array, w: Array, y_outside: Array) -> tuple[Array, Array]:
-            """Both products with a block of the basis, while it is in cache."""
-            part = self.replace(
-                basis=self.basis.replace(penalised=penalised, outside=outside, pinned=pinned),
-                weights=self.weights.replace(values=w),
-                response=self.response.replace(summary=self.projection.replace(outside=y_outside)),
-            )
-            return Hat.loo_residuals(part)
+        def of_rows(w: Array, penalised: Array, outside: Array, pinned: Array, y_outside: Array) -> tuple[Array, Array]:
+            """A block's share, from products that stay in cache."""
+            block = basis.replace(penalised=penalised, outside=outside, pinned=pinned)
+            divisors, undefined = self.replace(basis=block, weights=self.weights.replace(values=w)).loo_divisors()
+            return weighted_total(w, loss((y_outside + combine(penalised, removed)) / divisors)), jnp.any(undefined)
 
-        basis = self.basis
-        return map_rows(
-            of_rows, basis.penalised, basis.outside, basis.pinned, self.weights.values, self.projection.outside
+        return sum_rows(
+            of_rows, self.weights.values, basis.penalised, basis.outside, basis.pinned, self.projection.outside
         )
 
     def df(self) -> Array:
@@ -189,6 +188,10 @@ class Projected(Smoother):
         return (
             4.0 * r * (self.engine.footprint(0) + n * (r / 2 if self.penalty_count > 1 else self.response.y.shape[1]))
         )
+
+    @property
+    def fold_cost(self) -> float:
+        return 1 + self.basis.width / self.response.y.shape[1] if self.penalty_count == 1 else 1
 
     @property
     def footprint(self) -> int:

@@ -126,14 +126,11 @@ def regression(
 def _factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
     if not is_concrete((X, weights, penalties)):
         X, weights = lax.stop_gradient((X, weights))
-        found = in_chunks_under_vmap(lambda: factorise(X, weights, cast(penalties, X.dtype), intercept), 4 * X.size)
+        found = in_chunks_under_vmap(lambda: factorise(X, weights, penalties, intercept), 4 * X.size)
         sound = X.dtype == np.float64 or (found.condition <= FLOAT32_CONDITION_LIMIT) & not_flattened((X,), weights)
         return found.replace(condition=jnp.where(sound, found.condition, jnp.nan))
-    found = factorise(X, weights, cast(penalties, X.dtype), intercept)
-    if X.dtype == np.float64 or found.condition == 1:
-        return found
-    found = factorise(*cast((X, weights, penalties), np.float64), intercept)
-    if penalties.owners.count > 1 and found.condition > FLOAT32_CONDITION_LIMIT:
+    found = factorise(X, weights, penalties, intercept, widen=X.dtype == np.float32)
+    if X.dtype == np.float32 and penalties.owners.count > 1 and found.condition > FLOAT32_CONDITION_LIMIT:
         raise ValueError(
             f"X is too collinear for several penalties in float32: its condition number, with columns scaled, is "
             f"{float(found.condition):.0e}, and the limit is {FLOAT32_CONDITION_LIMIT:.0e}. {USE_FLOAT64}"

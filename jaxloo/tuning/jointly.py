@@ -62,7 +62,7 @@ def tune_jointly(
     if np.ndim(init) == 2:
         raise ValueError("init must be one log_lam for all targets; tune_jointly minimises their mean score.")
     with step_counter(progress) as bar:
-        settings = read_settings(smoother, optimizer or _LBFGS, max_steps, history, bar)
+        settings = read_settings(smoother, objective, optimizer or _LBFGS, max_steps, history, bar)
         results = answer(smoother.dtype, lambda: _tune_jointly(smoother, params, objective, init, settings, build))
     return TunedJointly(**results, criterion_name=criterion_name(criterion))
 

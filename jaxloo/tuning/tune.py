@@ -92,18 +92,19 @@ def tune(
         if init.ndim == 2 and not per_target:
             raise ValueError("init gives each target its own start, which needs per_target=True.")
     with step_counter(progress) as bar:
-        settings = read_settings(smoother, optimizer or NEWTON, max_steps, history, bar)
+        settings = read_settings(smoother, objective, optimizer or NEWTON, max_steps, history, bar)
         results = answer(smoother.dtype, lambda: _tune(smoother, objective, init, settings, per_target))
     return Tuned(**results, smoother=smoother, criterion_name=criterion_name(criterion))
 
 
-def read_settings(smoother: Smoother, optimizer: Any, max_steps: Any, history: Any, bar: Any) -> Settings:
+def read_settings(
+    smoother: Smoother, objective: Objective, optimizer: Any, max_steps: Any, history: Any, bar: Any
+) -> Settings:
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"optimizer must be an optax optimiser such as optax.adam(0.1), but is {optimizer!r}.")
     max_steps, history = check_count("max_steps", max_steps, 1), check_flag("history", history)
-    return Settings(
-        optimizer=optimizer, max_steps=max_steps, history=history, bar=bar, thrifty=smoother.step_cost > 1e9
-    )
+    cost = smoother.step_cost * (smoother.fold_cost if "folds" in objective.numbers else 1)
+    return Settings(optimizer=optimizer, max_steps=max_steps, history=history, bar=bar, thrifty=cost > 1e9)
 
 
 @jit("per_target")

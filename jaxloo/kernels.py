@@ -74,6 +74,8 @@ def _evaluate(profile: Callable[[Array], Array], rows: Array, columns: Array, sc
 
     def block(rows: Array) -> Array:
         # Differences, unlike ‖a‖² + ‖b‖² − 2a·b, keep close rows' distances accurate.
-        return profile(jnp.sum(((rows.T[:, :, None] - columns.T[:, None]) / scale.reshape(-1, 1, 1)) ** 2, axis=0))
+        squared = ((rows.T[:, :, None] - columns.T[:, None]) * (1 / scale.reshape(-1, 1, 1))) ** 2
+        # XLA fuses a short sum that is written out, but not a reduction.
+        return profile(sum(squared) if len(squared) <= 16 else jnp.sum(squared, axis=0))  # type: ignore[arg-type]
 
     return map_rows(block, rows, width=columns.size)

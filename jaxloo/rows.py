@@ -36,7 +36,7 @@ def map_rows(function: Callable[..., T], *arrays: Array, width: int | None = Non
 
 
 def map_blocks(function: Callable[..., T], arrays: tuple[Any, ...], count: int, axis: int = 0) -> T:
-    """`function` on `count` slices of the arrays, joined. The last two overlap, so that one compiled body serves all."""
+    """`function` on `count` slices of the arrays, joined. The last two overlap, so that all have one shape."""
     if count == 1:
         return function(*arrays)
     length = jax.tree.leaves(arrays)[0].shape[axis]

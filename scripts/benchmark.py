@@ -3,20 +3,24 @@
     python scripts/benchmark.py [ROW ...] [--list] [--repeats N] [--no-peers] [--gpu] [--scale FACTOR]
 
 Each side of each row runs in a fresh process, from float64 NumPy arrays to the answer, set-up included.
-The first call is reported alone; the time is the best of the calls after it. Peers come from the
-`benchmark` extra, and from R with mgcv if `Rscript` is on the PATH. A missing peer is reported as missing.
+The first call is reported alone; the time is the best of the calls after it. Memory is the rise in the
+resident size during one more call. Peers come from the `benchmark` extra, and from R with mgcv if `Rscript`
+is on the PATH. A missing peer is reported as missing.
 The rows sparse, deblur and stream take minutes, and run only if they are named.
 """
 
 import argparse
+import contextlib
 import json
 import os
-import resource
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
+import psutil
+from benchmark_floors import floors, rates
 from benchmark_large import GPU_ROWS, LARGE_ROWS
 from benchmark_rows import ROWS as USUAL_ROWS
 from benchmark_rows import MissingPeer, Timed
@@ -24,25 +28,47 @@ from benchmark_rows import MissingPeer, Timed
 ROWS = USUAL_ROWS | LARGE_ROWS | GPU_ROWS
 
 
+@contextlib.contextmanager
+def watching_memory():
+    """Gives a list that fills with the process's resident size, in MB."""
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss / 1e6]
+
+    def watch():
+        while not done.wait(0.005):
+            sizes.append(process.memory_info().rss / 1e6)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield sizes
+    finally:
+        done.set()
+
+
+def timed(call):
+    start = time.perf_counter()
+    result = call()
+    return result if isinstance(result, Timed) else Timed(np.asarray(result), time.perf_counter() - start)
+
+
 def measure(name, side, repeats):
     """Run in the child process."""
     row = ROWS[name]
     try:
         call = getattr(row, side)(*row.data(np.random.default_rng(0)))
-        before, times = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, []
-        while len(times) <= repeats and sum(times) < 25 or (len(times) < 200 and sum(times[1:]) < 0.5):
-            start = time.perf_counter()
-            result = call()
-            answer, seconds = result if isinstance(result, Timed) else (np.asarray(result), time.perf_counter() - start)
-            times.append(seconds)
-            if len(times) == 1:
-                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-            if sum(times) > 25:
-                break
+        with watching_memory() as sizes:
+            answer, first = timed(call)
     except (ModuleNotFoundError, MissingPeer) as error:
         return {"missing": str(error)}
-    best = times[0] if row.first_call else min(times[1:] or times)
-    return {"first": times[0], "best": best, "peak": peak / 1024, "answer": np.ravel(answer).tolist()}
+    times = []
+    if first < 30:
+        while sum(times) < 12 and (len(times) < repeats or (len(times) < 200 and sum(times) < 0.5)):
+            times.append(timed(call).seconds)
+        if side == "ours":
+            with watching_memory() as sizes:
+                timed(call)
+    best = first if row.first_call else min(times or [first])
+    return {"first": first, "best": best, "peak": max(sizes) - sizes[0], "answer": np.ravel(answer).tolist()}
 
 
 def in_new_process(name, side, repeats):
@@ -62,7 +88,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW")
     parser.add_argument("--list", action="store_true")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--gpu", action="store_true", help="run the rows meant for an accelerator")
     parser.add_argument("--scale", default="1", help="multiply the number of rows")
@@ -78,11 +104,17 @@ def main():
         return 0
 
     os.environ["JAXLOO_BENCHMARK_SCALE"] = options.scale
-    print("| row | jaxloo | first call | added memory | peer | ratio | answers |\n|---|---|---|---|---|---|---|")
+    print(f"Products run at {rates()[0] / 1e9:.0f} GFLOP/s, and memory is read at {rates()[1] * 8e-9:.0f} GB/s.\n")
+    print(
+        "| row | jaxloo | first call | over floor | memory (limit), MB | peer | ratio | answers |\n" + "|---" * 8 + "|"
+    )
     disagreements = 0
     for name in options.rows or (GPU_ROWS if options.gpu else USUAL_ROWS):
         row, ours = ROWS[name], in_new_process(name, "ours", options.repeats)
-        cells = [name, seconds(ours["best"]), seconds(ours["first"]), f"{ours['peak']:.0f} MB"]
+        cells = [name, seconds(ours["best"]), seconds(ours["first"]), "", f"{ours['peak']:.0f}"]
+        if floor := floors().get(name):
+            cells[3] = f"{ours['best'] / floor.seconds():.1f}×"
+            cells[4] += f" ({floor.copies * floor.memory * 8e-6:.0f})" if floor.memory else ""
         if row.peer is None or options.no_peers:
             cells += ["", "", " ".join(f"{value:.5g}" for value in ours["answer"][:6])]
         elif "missing" in (peer := in_new_process(name, "peer", options.repeats)):

@@ -114,7 +114,7 @@ def _from_outer(kernel: Array, centre: Centre, weights: Weights, intercept: bool
     accurate = jnp.all(~alive | (eps(s2) * s2[-1] < tolerance(s2) * s2))
     basis, _ = spanned_by(penalised[:, :0], penalised, alive, jnp.zeros((), int), weights, intercept)
     mix = weights.values[:, None] * penalised / jnp.where(alive, s2, 1)
-    engine = spectral(jnp.log(s2), alive, penalised[:, :0], mix)
+    engine = spectral(jnp.log(s2), alive, penalised[:, :0], mix).replace(defect=jnp.zeros_like(mix))
     found = Factorisation(
         basis=basis, engine=engine, coefficients=Coefficients(), centre=centre, condition=jnp.ones((), s2.dtype)
     )

@@ -93,7 +93,7 @@ def _careful_qr(X: Array, w: Array, centre: Centre, normal: Array, intercept: bo
     """`rows` and the factorisation, for tall X of any rank and scaling."""
     scaled, out_of_range = _scale_to_unit(normal)
     rotation, to_rotated = _rotation(centre, *repair_if(out_of_range, lambda: _unit_gram(X, w, centre), scaled))
-    return _from_rotated(*times(X, centre, to_rotated), w, rotation, intercept)
+    return _from_rotated(times(X, centre, to_rotated)[0], w, rotation, intercept)
 
 
 @jit()
@@ -139,8 +139,8 @@ def _from_rotated(rotated: Array, w: Array, rotation: Rotation, intercept: bool)
         again = rough.replace(centre=centre_of(rows, w, intercept), to_basis=jnp.eye(len(normal), dtype=w.dtype))
         return rows, again, gram(w, rows, again.centre)
 
-    rows, *nearly = repair_if(unresolved, measure_again, (rotated, rough, normal))
-    return rows, _polish(*nearly)
+    rows, basis, measured = repair_if(unresolved, measure_again, (rotated, rough, normal))
+    return rows, _polish(basis, measured)
 
 
 @jit()

@@ -17,6 +17,7 @@ class Spectral(Engine):
     alive: Array
     right: Array  # γ = rightᵀ·mix·Hz
     mix: Array | None = None  # lets wide data use X itself as `right`
+    defect: Array | None = None  # I − UᵀR·rightᵀ, which is rounding
 
     def largest(self) -> Array:
         return jnp.maximum(self.low, jnp.max(self.log_s2, initial=-jnp.inf))
@@ -60,7 +61,10 @@ class Filter(Shrinkage):
         return weighted_squares(rows, self.keeping)
 
     def gamma(self, z: Array) -> Array:
-        return self._from_basis(self.kept(z))
+        kept, defect = self.kept(z), self.engine.defect
+        # A step of refinement gives each coefficient its own relative accuracy. It is shrunk like the fit,
+        # or it would put rounding over a tiny singular value into the coefficients.
+        return self._from_basis(kept if defect is None else kept + self.kept(defect @ kept))
 
     def _from_basis(self, z: Array) -> Array:
         return ((z if self.engine.mix is None else self.engine.mix @ z).T @ self.engine.right).T
@@ -70,6 +74,7 @@ class Filter(Shrinkage):
         z = engine.right @ v if engine.mix is None else engine.mix.T @ (engine.right @ v)
         unseen = v - self._from_basis(jnp.exp(engine.log_s2)[:, None] * z)
         has_null_space = (jnp.sum(engine.alive) < len(v)) & (self.log_lam > -jnp.inf)
+        z = z if engine.defect is None else z + engine.defect.T @ self.kept(z)
         return self.gamma(z) + unseen * jnp.exp(-jnp.where(has_null_space, self.log_lam, jnp.inf))
 
     def log_determinant(self) -> Array:
@@ -105,6 +110,4 @@ def spectral_from_svd(R: Array, alive: Array, svd: tuple[Array, Array, Array]) -
     u, s, vt = svd
     alive = alive[: len(s)] & (s > 0)
     u, right = u * alive, divide(vt, s[:, None], alive[:, None])
-    # One Newton step on R·rightᵀ = U gives small columns' coefficients their own relative accuracy.
-    right = right + (u - R @ right.T).T @ u @ right
-    return spectral(2 * jnp.log(s), alive, right), u
+    return spectral(2 * jnp.log(s), alive, right).replace(defect=u.T @ (u - R @ right.T)), u

@@ -15,7 +15,7 @@ def coarse_grid(box: tuple[Array, Array], core: tuple[Array, Array], most: int) 
     step = jnp.clip(_COARSE_SPACING, (high - low) / (most - 1), (high - low) / 4)
     first = jnp.clip(first, low + step, high - 3 * step)
     last = jnp.clip(last, first + 2 * step, high - step)
-    steps = jnp.minimum(jnp.ceil((last - first) / _COARSE_SPACING), most - 3)
+    steps = jnp.clip(jnp.ceil((last - first) / _COARSE_SPACING), 2, most - 3)
     i = jnp.arange(-1, most - 1, dtype=low.dtype)
     grid = jnp.where(i < 0, low, jnp.where(i > steps, high, first + (last - first) * i / steps))
     return grid, jnp.int32(steps[0]) + 3

@@ -1,0 +1,103 @@
+"""The routes that only large data takes: BLAS, blocks of rows, coarse scans and chunks of a caller's batch."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.optimize
+from oracles import close
+
+import jaxloo as jl
+
+random = np.random.default_rng(0)
+
+
+def by_qr(X, y, lam, w=None, root=None):
+    """LOO and the coefficients, from Householder QR of the stacked problem."""
+    w, root = np.ones(len(X)) if w is None else w, np.eye(X.shape[1]) if root is None else root
+    X = np.column_stack([np.ones(len(X)), X - X[0]]) * np.sqrt(w)[:, None]
+    Q, R = np.linalg.qr(np.vstack([X, np.sqrt(lam) * np.pad(root, ((0, 0), (1, 0)))]))
+    Q, y = Q[: len(X)], (y.T * np.sqrt(w)).T
+    r = (y - Q @ (Q.T @ y)).T / (1 - np.sum(Q**2, axis=1))
+    return np.sum(r**2, axis=-1) / w.sum(), np.linalg.solve(R, Q.T @ y)[1:]
+
+
+@pytest.mark.parametrize("kind", ["plain", "collinear", "nearly singular", "repeated", "float32"])
+def test_tall_data(kind):
+    X, w = random.normal(size=(25_001, 130)), random.uniform(0, 2, 25_001) * (np.arange(25_001) % 7 > 0)
+    gaps = {"plain": 1, "collinear": 1e-5, "nearly singular": np.geomspace(1e-1, 1e-12, 20), "float32": 1e-3}
+    X[:, :20] = X[:, 20:40] + gaps.get(kind, 0) * X[:, :20]
+    y = X[:, :50].sum(axis=1) + random.normal(size=len(X))
+    X[:, -1] = 1.7e9 + X[:, -1] if kind != "float32" else X[:, -1]
+    X, y, w = (a.astype(np.float32 if kind == "float32" else float) for a in (X, y, w))
+    smoother, tolerance = jl.ridge(X, y, weights=w), 1e-4 if kind == "float32" else 1e-8
+    score, coef = by_qr(*(a.astype(float) for a in (X, y)), 0.1, w.astype(float))
+    close(jl.loo(smoother, np.log(0.1)), score, tolerance / 10)
+    close(jl.fit(smoother, np.log(0.1)).coef, coef, tolerance)
+    assert round(float(jl.df(smoother, -np.inf))) == (111 if kind == "repeated" else 131)
+
+
+def test_tall_data_with_a_null_space_and_a_pinned_row():
+    X, y = random.normal(size=(25_001, 130)), random.normal(size=25_001)
+    X[:, 0], root = np.arange(len(X)) == len(X) - 1, np.diff(np.eye(130), axis=0)
+    smoother = jl.penalized(X, y, root.T @ root)
+    close(jl.loo(smoother, 2.0), by_qr(X, y, np.exp(2), root=root)[0], 1e-10)
+    assert jl.loo(smoother, -np.inf) == np.inf
+    slope = (jl.loo(smoother, 8.001) - jl.loo(smoother, 7.999)) / 0.002
+    close(jax.grad(jl.loo, 1)(smoother, 8.0), slope, 1e-5)
+
+
+def test_wide_data():
+    X, y = 5 + random.normal(size=(131, 8200)), random.normal(size=131)
+    centred = X - X.mean(axis=0)
+    row_space = np.linalg.qr(centred.T)[0]
+    score, coef = by_qr(centred @ row_space, y, np.exp(6))
+    close(jl.loo(jl.ridge(X, y), 6.0), score, 1e-10)
+    close(jl.fit(jl.ridge(X, y), 6.0).coef, row_space @ coef, 1e-10)
+
+
+@pytest.mark.parametrize("decades", [0, 3])
+def test_a_coarse_scan_finds_each_targets_lowest_minimum(decades):
+    X = random.normal(size=(1001, 130)) * np.logspace(0, -decades, 130)
+    signal = X @ random.normal(size=(130, 3300))
+    Y = signal / signal.std() * np.resize([0, 0.1, 1, 100], 3300) + random.normal(size=signal.shape)
+    best = jl.tune(jl.ridge(X, Y), jl.loo, per_target=True)
+    assert best.converged.all()
+    u, s, _ = np.linalg.svd(X - X.mean(axis=0), full_matrices=False)
+
+    def loo(log_lam, y):
+        kept = 1 / (1 + np.exp(log_lam) / s**2)
+        return np.mean(((y - u @ (kept * (y.T @ u)).T).T / (1 - 1 / len(X) - u**2 @ kept)) ** 2, axis=-1)
+
+    grid, some = np.linspace(-25, 30, 221), (Y - Y.mean(axis=0))[:, :60]
+    for j, start in enumerate(grid[np.argmin([loo(x, some) for x in grid], axis=0)]):
+        lowest = scipy.optimize.minimize_scalar(loo, bounds=(start - 0.25, start + 0.25), args=(some[:, j],))
+        assert best.score[j] <= lowest.fun * (1 + (1e-6 if best.at_bound[j] else 1e-9))
+        close(best.score[j], loo(best.log_lam[j], some[:, j]), 1e-10)
+
+
+def test_a_coarse_scan_passes_over_a_collapse():
+    X = random.normal(size=(60, 200)) * 0.9 ** np.arange(200)
+    Y = X[:, :5] @ random.normal(size=(5, 80_000)) + random.normal(size=(60, 80_000))
+    X, Y = X - X.mean(axis=0), Y - Y.mean(axis=0)
+    best = jl.tune(jl.ridge(X, Y, intercept=False))
+    assert best.at_bound == 0 and 3 < best.df < 30
+
+
+def test_a_batch_runs_in_chunks():
+    Xs, ys, grid = random.normal(size=(301, 200, 5)), random.normal(size=(301, 200)), np.linspace(-2, 6, 50)
+    Xs[-2, :, 0] = Xs[-2, :, 1]
+
+    def scores(X, y, shift):
+        return jl.path(jl.ridge(X, y), grid + shift, jl.loo).scores
+
+    batched = jax.vmap(scores, (0, 0, None))
+    close(batched(Xs, ys, 0.0)[:, 7], [by_qr(X, y, np.exp(grid[7]))[0] for X, y in zip(Xs, ys, strict=True)], 1e-10)
+    slope = (batched(Xs, ys, 1e-4) - batched(Xs, ys, -1e-4)).sum() / 2e-4
+    close(jax.grad(lambda shift: batched(Xs, ys, shift).sum())(0.0), slope, 1e-6)
+
+
+def test_a_loss_sees_all_the_rows_at_once():
+    X, y = random.normal(size=(25_001, 130)), random.normal(size=25_001)
+    smoother = jl.ridge(X, y)
+    r = np.asarray(jl.loo_residuals(smoother, 1.0))
+    close(jl.loo(smoother, 1.0, loss=lambda r: (r / r.max()) ** 2), np.mean((r / r.max()) ** 2), 1e-12)

@@ -1,6 +1,7 @@
 """Batches in bounded memory: jaxloo's own, and those that a caller makes with `vmap`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ _CACHED_NUMBERS = 2**20
 def map_chunks(function: Callable[..., Any], *stacks: Any, footprint: int, budget: int = CHUNK_NUMBERS) -> Any:
     """`vmap` in bounded memory, where one call holds `footprint` numbers."""
     length = len(jax.tree.leaves(stacks)[0])
-    count = -(-length // max(1, budget // max(footprint, 1)))
+    count = max(1, -(-length // max(1, budget // max(footprint, 1))))
     if count == length > 1:
         return lax.map(lambda items: jax.checkpoint(function)(*items), stacks)
     return map_blocks(jax.vmap(function), stacks, count)
@@ -46,7 +47,7 @@ def in_chunks_under_vmap(compute: Callable[[], T], footprint: int) -> T:
             return plain([shared if a is None else a for a, shared in zip(member, operands, strict=True)])
 
         # Members that share their largest array make wide products with it. Others do best in a CPU's cache.
-        sizes = [a.size // (length if is_batched else 1) for a, is_batched in zip(operands, batched[0], strict=True)]
+        sizes = [math.prod(a.shape[int(is_batched) :]) for a, is_batched in zip(operands, batched[0], strict=True)]
         apart = batched[0][np.argmax(sizes)] and jax.default_backend() == "cpu"
         results = map_chunks(one, varying, footprint=footprint, budget=_CACHED_NUMBERS if apart else 8 * CHUNK_NUMBERS)
         return results, [True] * len(results)
@@ -60,6 +61,6 @@ def in_chunks_under_vmap(compute: Callable[[], T], footprint: int) -> T:
         zeros = [jnp.zeros_like(d) for d in directions]
         return jax.jvp(lambda *change: plain(shifted(primals[0], place(change))), zeros, directions)
 
-    # Slicing a batch that is spread over devices would move it.
-    spread = any(not jax.typeof(a).sharding.mesh.empty for a in jaxpr.consts)
-    return jax.tree.unflatten(jax.tree.structure(shape), (plain if spread else differentiable)(list(jaxpr.consts)))
+    # Slicing a batch that is spread over devices would move it, and a collective needs all of it.
+    whole = jaxpr.effects or any(not jax.typeof(a).sharding.mesh.empty for a in jaxpr.consts)
+    return jax.tree.unflatten(jax.tree.structure(shape), (plain if whole else differentiable)(list(jaxpr.consts)))

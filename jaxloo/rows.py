@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from . import host
 from .sharding import on_a_mesh
+from .tree import Tree
 
 T = TypeVar("T")
 
@@ -101,7 +102,7 @@ def _symmetric(panels: list[Array]) -> Array:
 
 def gram(weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block) -> Array:
     """AᵀWA for A = transform(rows)."""
-    if host.holds(rows, weights, transform):
+    if isinstance(transform, Tree) and host.holds(rows, weights, transform):
         return host.gram(weights, rows, transform)
 
     def panels(w: Array, block: Array) -> list[Any]:

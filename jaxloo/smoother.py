@@ -55,6 +55,14 @@ class Predictor(Tree):
         raise AttributeError("This smoother has no intercept; use .fitted or .predict.")
 
 
+class WithCoefficients(Predictor):
+    def coef(self, parameters: Any) -> Array:
+        return parameters["coef"]
+
+    def intercept(self, parameters: Any) -> Array:
+        return parameters["intercept"]
+
+
 class Hat(Tree):
     """The hat matrix H at one λ, and what it does to a response.
 

@@ -11,6 +11,7 @@ The rows sparse, deblur and stream take minutes, and run only if they are named.
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -31,6 +32,7 @@ ROWS = USUAL_ROWS | LARGE_ROWS | GPU_ROWS
 @contextlib.contextmanager
 def watching_memory():
     """Gives a list that fills with the process's resident size, in MB."""
+    gc.collect()  # which also makes JAX release the NumPy memory that it has finished with
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss / 1e6]
 

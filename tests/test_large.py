@@ -96,6 +96,19 @@ def test_a_batch_runs_in_chunks():
     close(jax.grad(lambda shift: batched(Xs, ys, shift).sum())(0.0), slope, 1e-6)
 
 
+def test_a_criterion_may_average_over_a_batch():
+    Xs, ys = random.normal(size=(3, 30, 2)), random.normal(size=(3, 30))
+
+    def scores(X, y, criterion=jl.gcv):
+        return jl.path(jl.ridge(X, y), [0.0, 1.0], criterion).scores
+
+    def pooled(smoother, log_lam):
+        return jax.lax.pmean(jl.gcv(smoother, log_lam), "batch")
+
+    together = jax.vmap(lambda X, y: scores(X, y, pooled), axis_name="batch")(Xs, ys)
+    close(together[0], jax.vmap(scores)(Xs, ys).mean(axis=0))
+
+
 def test_a_loss_sees_all_the_rows_at_once():
     X, y = random.normal(size=(25_001, 130)), random.normal(size=25_001)
     smoother = jl.ridge(X, y)

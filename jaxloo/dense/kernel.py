@@ -11,7 +11,7 @@ from .. import inputs, lapack
 from ..float32 import check_not_flattened
 from ..linalg import divide, graded_svd, norms, repair_if
 from ..precision import cast, eps, jit, prepare
-from ..smoother import Predictor, Response, Smoother, Weights, observe, weigh
+from ..smoother import Response, Smoother, Weights, WithCoefficients, observe, weigh
 from ..tree import Tree, is_concrete, static
 from .basis import Basis, spanned_by
 from .dual import decompose
@@ -25,7 +25,7 @@ from .spectral import Filter, spectral
 _EVEN_WEIGHTS = 1e4  # beyond this ratio, the weighted kernel's small eigenvalues need the careful route
 
 
-class KernelPredictor(Predictor):
+class KernelPredictor(WithCoefficients):
     shape: tuple[int, ...] = static()  # of one row of the cross-kernel: (n,) or (k, n)
 
     def read(self, new: Any) -> Any:
@@ -41,12 +41,6 @@ class KernelPredictor(Predictor):
     def predict(self, parameters: Any, new: Array) -> Array:
         terms = new.astype(parameters["coef"].dtype) @ parameters["coef"]
         return jnp.sum(terms.reshape(-1, *terms.shape[-2:]), axis=0) + parameters["intercept"]
-
-    def coef(self, parameters: Any) -> Array:
-        return parameters["coef"]
-
-    def intercept(self, parameters: Any) -> Array:
-        return parameters["intercept"]
 
 
 class Kernels(Model):

@@ -9,7 +9,7 @@ from jax import Array, lax
 from ..inputs import Names, read_new_rows
 from ..linalg import squares
 from ..precision import eps
-from ..smoother import Predictor
+from ..smoother import Predictor, WithCoefficients
 from ..tree import static
 from .first_order import FirstOrderHat
 from .orthonormal import Centre
@@ -18,7 +18,7 @@ from .projected import Model, ProjectedHat
 from .standard_form import Coefficients
 
 
-class LinearPredictor(Predictor):
+class LinearPredictor(WithCoefficients):
     centre: Centre
     column_names: Names = static()
     made_in_float64: bool = static()
@@ -35,12 +35,6 @@ class LinearPredictor(Predictor):
                 eps(origin) * jnp.abs(origin) @ jnp.abs(coef) > 0.01 * parameters["spread"], jnp.nan, value
             )
         return value
-
-    def coef(self, parameters: Any) -> Array:
-        return parameters["coef"]
-
-    def intercept(self, parameters: Any) -> Array:
-        return parameters["intercept"]
 
 
 class Linear(Model):

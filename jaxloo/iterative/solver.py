@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from ..dispatch import user_shape
 from ..linalg import squares
 from ..precision import eps
-from ..smoother import Hat, Predictor, Response, Smoother
+from ..smoother import Hat, Predictor, Response, Smoother, WithCoefficients
 from ..tree import Tree, shifted, static
 from . import krylov
 from .operators import Function, Operator, read_operator
@@ -26,7 +26,7 @@ class Prepared(Tree):
     lanczos: krylov.Lanczos | None
 
 
-class OperatorPredictor(Predictor):
+class OperatorPredictor(WithCoefficients):
     coef_shape: tuple[int, ...] = static()
     dtype: Any = static()
 
@@ -39,12 +39,6 @@ class OperatorPredictor(Predictor):
     def predict(self, parameters: Any, new: Operator) -> Array:
         coef = parameters["coef"]
         return new.apply(coef.reshape(-1, coef.shape[-1])) + parameters["intercept"]
-
-    def coef(self, parameters: Any) -> Array:
-        return parameters["coef"]
-
-    def intercept(self, parameters: Any) -> Array:
-        return parameters["intercept"]
 
 
 class Iterative(Smoother):

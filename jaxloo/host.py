@@ -1,7 +1,7 @@
-"""Large products of concrete data on a CPU, which go to BLAS.
+"""Large linear algebra on concrete data on a CPU, which goes to BLAS and LAPACK.
 
-Unlike XLA, it computes one triangle of a symmetric product, and can write to NumPy's huge pages. The arrays
-are shared with JAX, not copied. It is SciPy's BLAS, which JAX's factorisations use too: NumPy's has other
+Unlike XLA, BLAS computes one triangle of a symmetric product, and can write to NumPy's huge pages. The arrays
+are shared with JAX, not copied. It is SciPy's BLAS, which JAX 0.10 uses too: NumPy's has other
 threads, which would spin against theirs. BLAS reads a row-major array as its transpose.
 """
 
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array
-from scipy.linalg import get_blas_funcs
+from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from .precision import jit
 from .tree import is_concrete
@@ -101,3 +101,11 @@ def outer(rows: Array, transform: Any) -> tuple[Array, Array]:
         whole[span] = block
     triangle = get_blas_funcs("syrk", dtype=rows.dtype)(1, whole.T, trans=True)
     return _beside(rows, whole), _beside(rows, _mirrored(triangle))
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """As `lapack.eigh`, which in jaxlib 0.12.2 takes twice as long. A failure gives NaN."""
+    values, vectors, failed = get_lapack_funcs("syevd", dtype=matrix.dtype)(np.asarray(matrix).T)
+    shared = aligned(matrix.shape, matrix.dtype)
+    shared[...] = vectors
+    return _beside(matrix, values * np.nan if failed else values), _beside(matrix, shared)

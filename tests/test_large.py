@@ -55,6 +55,13 @@ def test_wide_data():
     close(jl.fit(jl.ridge(X, y), 6.0).coef, row_space @ coef, 1e-10)
 
 
+def test_a_large_kernel():
+    X, y, w = random.normal(size=(1031, 3)), random.normal(size=1031), random.uniform(0.5, 2, 1031)
+    K = np.exp(-np.sum((X[:, None] - X) ** 2, axis=-1) / 2)
+    inverse = np.linalg.inv(K + np.diag(1 / w))
+    close(jl.loo_residuals(jl.kernel_ridge(jl.rbf(X), y, weights=w), 0.0), inverse @ y / np.diag(inverse), 1e-10)
+
+
 @pytest.mark.parametrize("decades", [0, 3])
 def test_a_coarse_scan_finds_each_targets_lowest_minimum(decades):
     X = random.normal(size=(1001, 130)) * np.logspace(0, -decades, 130)

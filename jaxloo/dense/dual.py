@@ -3,13 +3,22 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .. import lapack
+from .. import host, lapack
 from ..linalg import divide
+from ..precision import jit
 from ..smoother import Weights
 
 
+@host.stage("intercept")
 def decompose(kernel: Array, weights: Weights, intercept: bool) -> tuple[Array, Array, Array]:
     """Eigenvalues of the weighted kernel beside the intercept, their unweighted basis, and which are alive."""
+    matrix = _weighted(kernel, weights, intercept)
+    values, vectors = (host.eigh if host.holds(matrix) else lapack.eigh)(matrix)
+    return values, *_unweighted(vectors, weights, intercept)
+
+
+@jit("intercept")
+def _weighted(kernel: Array, weights: Weights, intercept: bool) -> Array:
     root_w = jnp.sqrt(weights.values)
     matrix = root_w[:, None] * kernel * root_w
     # The intercept and the rows of weight zero are given a negative eigenvalue, which sets them apart.
@@ -20,6 +29,10 @@ def decompose(kernel: Array, weights: Weights, intercept: bool) -> tuple[Array, 
         image = matrix @ q
         image = image - (q @ image - apart) / 2 * q
         matrix = matrix - jnp.outer(q, image) - jnp.outer(image, q)
-    values, vectors = lapack.eigh(matrix - jnp.diag(apart * ~weights.counted))
-    alive = jnp.arange(len(values)) >= len(values) - weights.count + intercept
-    return values, divide(vectors * alive, root_w[:, None]), alive
+    return matrix - jnp.diag(apart * ~weights.counted)
+
+
+@jit("intercept")
+def _unweighted(vectors: Array, weights: Weights, intercept: bool) -> tuple[Array, Array]:
+    alive = jnp.arange(len(vectors)) >= len(vectors) - weights.count + intercept
+    return divide(vectors * alive, jnp.sqrt(weights.values)[:, None]), alive

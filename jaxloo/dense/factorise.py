@@ -104,13 +104,15 @@ def _wide_ridge(X: Array, weights: Weights, intercept: bool) -> tuple[Factorisat
     """The fast route through XXᵀ, and whether the data needs the careful one."""
     centre = centre_of(X, weights.values, intercept)
     centred, kernel = outer(X, centre)
-    found, delicate = _from_outer(kernel, centre, weights, intercept)
+    found, delicate = _from_outer(decompose(kernel, weights, intercept), centre, weights, intercept)
     return found.replace(engine=found.engine.replace(right=centred)), delicate
 
 
 @jit("intercept")
-def _from_outer(kernel: Array, centre: Centre, weights: Weights, intercept: bool) -> tuple[Factorisation, Array]:
-    s2, penalised, alive = decompose(kernel, weights, intercept)
+def _from_outer(
+    spectrum: tuple[Array, Array, Array], centre: Centre, weights: Weights, intercept: bool
+) -> tuple[Factorisation, Array]:
+    s2, penalised, alive = spectrum
     accurate = jnp.all(~alive | (eps(s2) * s2[-1] < tolerance(s2) * s2))
     basis, _ = spanned_by(penalised[:, :0], penalised, alive, jnp.zeros((), int), weights, intercept)
     mix = weights.values[:, None] * penalised / jnp.where(alive, s2, 1)

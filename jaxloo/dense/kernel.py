@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from .. import inputs, lapack
 from ..float32 import check_not_flattened
+from ..host import stage
 from ..linalg import divide, graded_svd, norms, repair_if
 from ..precision import cast, eps, jit, prepare
 from ..smoother import Response, Smoother, Weights, WithCoefficients, observe, weigh
@@ -180,10 +181,17 @@ def _one_penalty(
     return Decomposition(basis=basis, engine=engine, largest=jnp.max(s2, keepdims=True), ratio=ratio)
 
 
-@jit("intercept")
+@stage("intercept")
 def _one_kernel(K: Array, weights: Weights, intercept: bool) -> tuple[Decomposition, Array]:
-    K, w = K.reshape(K.shape[-2:]), weights.values
-    s2, penalised, alive = decompose(K, weights, intercept)
+    K = K.reshape(K.shape[-2:])
+    return _from_spectrum(K, decompose(K, weights, intercept), weights, intercept)
+
+
+@jit("intercept")
+def _from_spectrum(
+    K: Array, spectrum: tuple[Array, Array, Array], weights: Weights, intercept: bool
+) -> tuple[Decomposition, Array]:
+    (s2, penalised, alive), w = spectrum, weights.values
     # Removing the intercept leaves rounding the size of the whole kernel.
     size = jnp.maximum(s2[-1:], w @ K @ w / weights.total)
     ratio = divide(jnp.min(jnp.where(alive, s2, size)), size, otherwise=0.0) - (jnp.min(jnp.diagonal(K)) < 0)

@@ -62,7 +62,8 @@ def rational_vertices(grid: Array, scores: Array, count: Array) -> tuple[Array, 
     g = [value / unit for value in g]
     for j in range(1, 5):
         g[j:] = [(t[i] - t[j - 1]) / (g[i] - g[j - 1]) for i in range(j, 5)]
-    p, q = [g[4], 0.0, 0.0], [1.0, 0.0, 0.0]
+    zero = jnp.zeros_like(unit)
+    p, q = [g[4], zero, zero], [zero + 1, zero, zero]
     for j in (3, 2, 1, 0):
         p, q = [g[j] * p[k] - t[j] * q[k] + (q[k - 1] if k else 0) for k in range(3)], p
     # The slope of p/q has the sign of a + 2bt + ct².

@@ -90,11 +90,10 @@ def loo_error(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None)
 
 
 def _loo_error(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
-    hat, w = smoother.at(log_lam), smoother.weights
-    r, undefined = hat.loo_residuals()
-    losses, shares = loss(r / hat.loo_inflation() ** 0.5), w.values / w.total
+    (losses, undefined), w = smoother.at(log_lam).loo_losses(loss), smoother.weights
+    shares = w.values / w.total
     error = jnp.sqrt(squares(shares[:, None] * (losses - shares @ losses), 0) * w.count / (w.count - 1))
-    return smoother.shaped(jnp.where(jnp.any(undefined), jnp.inf, error))
+    return smoother.shaped(jnp.where(undefined, jnp.inf, error))
 
 
 def reml(smoother: Smoother, log_lam: Any = None) -> Array:

@@ -27,18 +27,20 @@ def path(smoother: Smoother, log_lams: Any, criterion: Criterion = gcv, **keywor
     check_penalised(smoother, "path")
     log_lams = read_log_lam(smoother, log_lams, "log_lams", grid=True)
     objective = read_objective(smoother, criterion, keywords)
-    return answer(smoother.dtype, lambda: _path(smoother, log_lams, objective))
+    scores = smoother.loo_along(log_lams) if criterion is loo and keywords in ({}, {"loss": None}) else None
+    return answer(smoother.dtype, lambda: _path(smoother, log_lams, objective, scores))
 
 
 @jit()
-def _path(smoother: Smoother, log_lams: Array, objective: Objective) -> Path:
-    smoother, objective = narrowed((smoother, objective))
+def _path(smoother: Smoother, log_lams: Array, objective: Objective, known: Array | None) -> Path:
+    smoother, objective, known = narrowed((smoother, objective, known))
     log_lams = log_lams.astype(smoother.dtype)
 
-    def point(log_lam: Array) -> tuple[Array, Array]:
-        return objective(smoother, log_lam), df(smoother, user_shape(smoother, log_lam))
+    def point(log_lam: Array) -> tuple[Array | None, Array]:
+        return objective(smoother, log_lam) if known is None else None, df(smoother, user_shape(smoother, log_lam))
 
     scores, dfs = map_grid(point, smoother, log_lams, objective.footprint)
+    scores = scores if known is None else jnp.where(smoother.valid, known, jnp.nan)
     return Path(log_lams=user_shape(smoother, log_lams), scores=scores, df=dfs)
 
 

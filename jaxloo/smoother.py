@@ -129,10 +129,15 @@ class Hat(Tree):
         defined = ~(complements <= 0)
         return jnp.where(defined, complements, 1)[:, None], ~defined & self.weights.counted
 
-    def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """Σw·loss(r) over the LOO residuals, (targets,), and whether any of them is undefined."""
+    def loo_losses(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+        """loss(r) for the LOO residuals, (n, targets), and whether any of them is undefined."""
         r, undefined = self.loo_residuals()
-        return weighted_total(self.weights.values, loss(r / self.loo_inflation() ** 0.5)), jnp.any(undefined)
+        return loss(r / self.loo_inflation() ** 0.5), jnp.any(undefined)
+
+    def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+        """The same, summed over the rows with their weights."""
+        losses, undefined = self.loo_losses(loss)
+        return weighted_total(self.weights.values, losses), undefined
 
     def residuals_twice(self, smoother: "Smoother") -> Array:
         """(I − H)²y."""
@@ -201,6 +206,10 @@ class Smoother(Tree):
     def respond(self, y: Array) -> Response:
         """Prepare another response, (n, targets), for `Hat.on`."""
         return Response(y=y)
+
+    def loo_along(self, log_lams: Any) -> Any:
+        """The mean squared LOO residuals, (points, targets), if there is a faster way to them than `vmap`."""
+        return None
 
     def survey(self, log_lam: Array) -> "Smoother":
         """A stand-in for scanning: cheaper, and right wherever at most one entry of `log_lam` has moved."""

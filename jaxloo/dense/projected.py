@@ -3,17 +3,26 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from .. import host
 from ..folds import Folds, take
 from ..linalg import squares
+from ..precision import jit, prepare
 from ..rows import sum_rows, weighted_total
 from ..smoother import RANGE_MARGIN, Hat, Predictor, Response, Smoother
 from ..tree import Tree, static
 from .basis import Basis, Projection
 from .blocks import solve_block
 from .engine import Engine, Shrinkage, combine
+from .many_targets import squared_totals
+from .spectral import Spectral
+
+_LEAST_RANK = 128  # below these, products are not what a grid of LOO scores spends its time on
+_LEAST_TARGETS = 8
 
 
 class Model(Tree):
@@ -167,6 +176,19 @@ class Projected(Smoother):
     def respond(self, y: Array) -> Response:
         return self.basis.project(y, self.weights, self.intercept)
 
+    def loo_along(self, log_lams: Any) -> np.ndarray | None:
+        U, projection = self.basis.penalised, self.response.summary
+        large = host.holds(U, self, log_lams) or host.holds(self.response.y, self, log_lams)
+        many = U.shape[1] >= _LEAST_RANK and self.response.y.shape[1] >= _LEAST_TARGETS
+        if not (large and many and isinstance(self.engine, Spectral) and log_lams.ndim == 2):
+            return None
+        scores, data = [], [np.asarray(a) for a in (U, projection.z, projection.outside)]
+        # Mixing costs more as the points grow in number, and their scales must not outgrow U.
+        for part in np.array_split(log_lams, -(-4 * len(log_lams) // U.shape[1])):
+            F, scales, undefined = map(np.asarray, prepare(_loo_terms, self, part))
+            scores.append(np.where(undefined[:, None], np.inf, squared_totals(*data, F, scales)))
+        return np.concatenate(scores)
+
     def survey(self, log_lam: Array) -> Smoother:
         return self.replace(engine=self.engine.survey(log_lam))
 
@@ -196,3 +218,16 @@ class Projected(Smoother):
     @property
     def footprint(self) -> int:
         return self.engine.footprint(len(self.response.y))
+
+
+@jit()
+def _loo_terms(smoother: Projected, log_lams: Array) -> tuple[Array, Array, Array]:
+    """At each λ: λ/(s² + λ), each squared residual's share of the score, and whether that is undefined."""
+
+    def one(log_lam: Array) -> tuple[Array, Array, Array]:
+        hat, w = smoother.at(log_lam), smoother.weights
+        divisors, undefined = hat.loo_divisors()
+        removing = hat.shrinkage.removed(jnp.ones_like(hat.projection.z[:, :1]))
+        return removing[:, 0], w.values / w.total / divisors[:, 0] ** 2, jnp.any(undefined)
+
+    return jax.vmap(one)(log_lams)

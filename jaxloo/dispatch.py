@@ -12,6 +12,7 @@ from .chunks import CHUNK_NUMBERS, in_chunks_under_vmap, map_chunks
 from .derivatives import Function, differentiable
 from .inputs import read_numbers
 from .precision import answer, jit, narrowed
+from .rows import BLOCK_NUMBERS
 from .smoother import Smoother
 from .tree import is_concrete
 
@@ -90,8 +91,9 @@ def map_targets(function: Callable[..., Any], smoother: Smoother, *each: Any, fo
 def map_grid(function: Callable[[Array], Any], smoother: Smoother, log_lams: Array, extra: int) -> Any:
     """`function` at each point of a grid. It holds `extra` numbers beyond a fit's."""
     footprint = smoother.footprint + smoother.response.y.size + extra
+    least = BLOCK_NUMBERS if smoother.by_products and jax.default_backend() == "cpu" else CHUNK_NUMBERS
     # Beside large data, chunks can grow with it, which keeps their products wide.
-    budget = max(CHUNK_NUMBERS, max(leaf.size for leaf in jax.tree.leaves(smoother)) // 2)
+    budget = max(least, max(leaf.size for leaf in jax.tree.leaves(smoother)) // 2)
     return in_chunks_under_vmap(
         lambda: map_chunks(function, log_lams, footprint=footprint, budget=budget),
         min(footprint * len(log_lams), budget),

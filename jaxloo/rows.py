@@ -15,20 +15,21 @@ from .tree import Tree
 
 T = TypeVar("T")
 
-_BLOCK_NUMBERS = 2**19
+BLOCK_NUMBERS = 2**19
 _PANEL_WIDTH = 100
 
 
-def _block_count(arrays: tuple[Array, ...], width: int | None = None, axis: int = 0) -> int:
+def _block_count(trees: tuple[Any, ...], width: int | None = None, axis: int = 0) -> int:
+    arrays = jax.tree.leaves(trees)
     n, least = arrays[0].shape[axis], 384 if width is None else 1
     width = width or max(a.size // max(n, 1) for a in arrays)
-    count = max(1, n // max(least, _BLOCK_NUMBERS // max(width, 1)))
-    count = 1 if n * width < 6 * _BLOCK_NUMBERS or on_a_mesh(*arrays) else count
+    count = max(1, n // max(least, BLOCK_NUMBERS // max(width, 1)))
+    count = 1 if n * width < 6 * BLOCK_NUMBERS or on_a_mesh(*arrays) else count
     # Blocks pay on a CPU; a GPU wants few, large products.
     return count if jax.default_backend() == "cpu" else -(-count // 256)
 
 
-def map_rows(function: Callable[..., T], *arrays: Array, width: int | None = None, axis: int = 0) -> T:
+def map_rows(function: Callable[..., T], *arrays: Any, width: int | None = None, axis: int = 0) -> T:
     """Apply a function that treats each row alone, and holds `width` numbers for it, if not about a row.
 
     With `axis=-1`, it is the last axis of the arrays and results that is split.

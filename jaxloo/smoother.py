@@ -183,6 +183,7 @@ class Smoother(Tree):
     penalty_names: tuple[str, ...] | None = static(default=None)
 
     by_differences: ClassVar[bool] = False  # whether three values are cheaper than two derivatives in one log λ
+    by_products: ClassVar[bool] = False  # whether a score is a few products, which are fastest in a CPU's cache
     lam_symbol: ClassVar[str] = "λ"
     has_cheap_leverages: ClassVar[bool] = True
     deflates: ClassVar[bool] = True  # whether `Hat.fitted_products` is symmetric, and cheap beside H itself

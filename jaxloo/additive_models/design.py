@@ -18,6 +18,7 @@ from jax import Array
 
 from ..dense.penalties import Penalty
 from ..linalg import divide
+from ..rows import map_rows
 from ..tree import Tree, static
 from .terms import Factor, Margin, Slope, Smooth, Term
 
@@ -148,7 +149,10 @@ class Design(Tree):
         return jnp.concatenate(parts, axis=1)
 
     def matrix(self, columns: Columns, dtype: Any) -> Array:
-        return jnp.concatenate([self.term(i, columns, dtype) for i in range(len(self.layouts))], axis=1)
+        def of_rows(block: Columns) -> Array:
+            return jnp.concatenate([self.term(i, block, dtype) for i in range(len(self.layouts))], axis=1)
+
+        return map_rows(of_rows, columns, width=self.layouts[-1].stop)
 
 
 def _columns_of(basis: Array, kept: tuple[int, ...]) -> Array:

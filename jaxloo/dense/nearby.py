@@ -20,7 +20,7 @@ from ..precision import eps, full_precision
 from ..tree import static
 from .engine import Engine, Shrinkage, weighted_squares
 from .penalties import Owners
-from .reduced import Factorised, Reduced
+from .reduced import Factorised, Reduced, squared_lengths
 
 
 class Nearby(Engine):
@@ -98,7 +98,7 @@ class Moved(Shrinkage):
         return self.model.anchor.removed_trace() + self.sign * self.change_trace()
 
     def removed_diagonal(self, rows: Array) -> Array:
-        return self.model.anchor.removed_diagonal(rows) + self.sign * self.change_diagonal(rows)
+        return self._projector_diagonal(rows) if self.model.anchor.engine.dual else self._other_diagonal(rows)
 
     def kept(self, z: Array) -> Array:
         return self.model.anchor.kept(z) - self.sign * self.change(z)
@@ -107,7 +107,15 @@ class Moved(Shrinkage):
         return self.model.anchor.kept_trace() - self.sign * self.change_trace()
 
     def kept_diagonal(self, rows: Array) -> Array:
-        return self.model.anchor.kept_diagonal(rows) - self.sign * self.change_diagonal(rows)
+        return self._other_diagonal(rows) if self.model.anchor.engine.dual else self._projector_diagonal(rows)
+
+    def _projector_diagonal(self, rows: Array) -> Array:
+        return squared_lengths(rows, (self.model.anchor.factors.W1,)) - self.change_diagonal(rows)
+
+    def _other_diagonal(self, rows: Array) -> Array:
+        """The anchor's is that of O² + CCᵀ, and the change needs the product with C too."""
+        unmoved = squared_lengths(rows, self.model.anchor.other_roots()[:1]) + squares(rows @ self.model.C, 1)
+        return unmoved + self.change_diagonal(rows)
 
     def gamma(self, z: Array) -> Array:
         return self.model.anchor.engine.at(self.log_lam).gamma(z)

@@ -1,7 +1,7 @@
 """The smoother that a basis and an engine make together."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -95,6 +95,8 @@ class ProjectedHat(Hat):
         return self.basis.free_df + self.shrinkage.kept_trace()
 
     def residual_df(self) -> Array:
+        if self.has_rows and not self.weights.given and len(self.weights.values) >= 2 * self.basis.width:
+            return self.weights.count - self.df()  # at least n/2, so nothing cancels
         value = self.basis.outside_df + self.shrinkage.removed_trace()
         return jnp.where(value <= self.shrinkage.resolution(), 0, value)
 
@@ -151,6 +153,8 @@ class Projected(Smoother):
     engine: Engine
     model: Model
     intercept: bool = static()
+
+    by_products: ClassVar[bool] = True
 
     def at(self, log_lam: Array) -> ProjectedHat:
         return ProjectedHat(

@@ -120,7 +120,7 @@ class Reduced(Engine):
         return second_order(self, log_lam)
 
     def footprint(self, rows: int) -> int:
-        return rows + 6 * len(self.alive) * (len(self.alive) + len(self.log_unit))
+        return (rows + 6 * len(self.alive)) * (len(self.alive) + len(self.log_unit))
 
 
 class Factorised(Shrinkage):
@@ -138,7 +138,7 @@ class Factorised(Shrinkage):
         rough = self.engine.alive[:, None] * z - W1 @ inner
         return rough - W1 @ (W1.T @ rough - W2.T @ (W2 @ inner))
 
-    def _other_roots(self) -> tuple[Array, Array]:
+    def other_roots(self) -> tuple[Array, Array]:
         W1, W2 = self.factors.W1, self.factors.W2
         return jnp.diag(self.engine.alive) - W1 @ W1.T, W1 @ W2.T
 
@@ -151,16 +151,16 @@ class Factorised(Shrinkage):
     def removed_trace(self) -> Array:
         if self.engine.dual:
             return squares(self.factors.W1)
-        return sum(squares(root) for root in self._other_roots())  # type: ignore[return-value]
+        return sum(squares(root) for root in self.other_roots())  # type: ignore[return-value]
 
     def kept_trace(self) -> Array:
         return squares(self.factors.W2 if self.engine.dual else self.factors.W1)
 
     def removed_diagonal(self, rows: Array) -> Array:
-        return _squared_lengths(rows, (self.factors.W1,) if self.engine.dual else self._other_roots())
+        return squared_lengths(rows, (self.factors.W1,) if self.engine.dual else self.other_roots())
 
     def kept_diagonal(self, rows: Array) -> Array:
-        return _squared_lengths(rows, self._other_roots() if self.engine.dual else (self.factors.W1,))
+        return squared_lengths(rows, self.other_roots() if self.engine.dual else (self.factors.W1,))
 
     def gamma(self, z: Array) -> Array:
         inner = self.factors.W1.T @ z
@@ -183,8 +183,9 @@ class Factorised(Shrinkage):
         return jnp.where(self.floored, eps(self.log_lam), 0)
 
 
-def _squared_lengths(rows: Array, roots: tuple[Array, ...]) -> Array:
-    return map_rows(lambda block: sum(squares(block @ root, 1) for root in roots), rows)  # type: ignore[return-value]
+def squared_lengths(rows: Array, roots: tuple[Array, ...]) -> Array:
+    root = jnp.concatenate(roots, axis=1)
+    return map_rows(lambda block: squares(block @ root, 1), rows)
 
 
 def by_penalty(owners: Owners, logs: Array) -> tuple[Array, Array]:

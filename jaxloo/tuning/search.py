@@ -119,7 +119,7 @@ def many_penalties(search: Search) -> Descent:
     """
     (low, high), k = search.box, len(search.box[0])
     affordable = int(min(2e8 / search.smoother.step_cost, _MOST_RESTARTS))
-    levels = np.linspace(0, 1, 24) if affordable else np.linspace(0.4, 0.7, 3)
+    levels = np.linspace(0, 1, min(8 * affordable, 24)) if affordable else np.linspace(0.4, 0.7, 3)
     diagonal = low + levels[:, None].astype(low.dtype) * (high - low)
     scores = search.scan(search.smoother, diagonal)
     chosen = jnp.argmin(jnp.where(minima(jnp.mean(diagonal, axis=1), scores), scores, jnp.inf))

@@ -152,7 +152,8 @@ def check_aligned(arguments: dict[str, Any]) -> None:
     indexed = [
         (name, value.index)
         for name, value in arguments.items()
-        if nw.dependencies.is_pandas_like_dataframe(value) or nw.dependencies.is_pandas_like_series(value)
+        if hasattr(value, "index")
+        and (nw.dependencies.is_pandas_like_dataframe(value) or nw.dependencies.is_pandas_like_series(value))
     ]
     for name, index in indexed[1:]:
         if len(index) == len(indexed[0][1]) and not index.equals(indexed[0][1]):

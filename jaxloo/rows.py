@@ -101,9 +101,13 @@ def _symmetric(panels: list[Array]) -> Array:
     return whole
 
 
+def _on_host(rows: Array, transform: Any, *others: Any) -> bool:
+    return isinstance(transform, Tree) and host.holds(rows, transform, *others)
+
+
 def gram(weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block) -> Array:
     """AᵀWA for A = transform(rows)."""
-    if isinstance(transform, Tree) and host.holds(rows, weights, transform):
+    if _on_host(rows, transform, weights):
         return host.gram(weights, rows, transform)
 
     def panels(w: Array, block: Array) -> list[Any]:
@@ -115,14 +119,14 @@ def gram(weights: Array, rows: Array, transform: Callable[[Array], Array] = lamb
 
 def times(rows: Array, transform: Callable[[Array], Array], *matrices: Array) -> tuple[Array, ...]:
     """transform(rows)·M for each of the matrices."""
-    if host.holds(rows, transform, matrices):
+    if _on_host(rows, transform, matrices):
         return host.times(rows, transform, matrices)
     return map_rows(lambda block: tuple(transform(block) @ matrix for matrix in matrices), rows)
 
 
 def outer(rows: Array, transform: Callable[[Array], Array]) -> tuple[Array, Array]:
     """A = transform(rows), and AAᵀ."""
-    if host.holds(rows, transform):
+    if _on_host(rows, transform):
         return host.outer(rows, transform)
     whole = transform(rows)
     return whole, gram(jnp.ones(rows.shape[1], rows.dtype), whole.T)

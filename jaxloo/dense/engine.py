@@ -8,8 +8,6 @@ from jax import Array
 from ..rows import map_rows
 from ..tree import Tree
 
-_WIDE_BASIS = 128
-
 
 class Shrinkage(Tree):
     """In the penalised basis, the fit keeps Hz of the coordinates z, and removes Nz = z − Hz."""
@@ -83,4 +81,4 @@ def weighted_squares(rows: Array, factors: Array) -> Array:
 
 def combine(rows: Array, z: Array) -> Array:
     """rows·z. A grid of single columns makes a narrow product, which XLA runs faster this way round."""
-    return (z.T @ rows.T).T if z.shape[1] == 1 and z.shape[0] >= _WIDE_BASIS else rows @ z
+    return (z.T @ rows.T).T if z.shape[1] == 1 else rows @ z

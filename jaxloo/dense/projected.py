@@ -77,19 +77,20 @@ class ProjectedHat(Hat):
 
     def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
         # A user's loss may look at all the rows at once.
-        if not self.shrinkage.diagonal or getattr(loss, "func", None) is not jnp.square:
+        if getattr(loss, "func", None) is not jnp.square:
             return super().loo_total(loss)
         basis, removed = self.basis, self.shrinkage.removed(self.projection.z)
 
-        def of_rows(w: Array, penalised: Array, outside: Array, pinned: Array, y_outside: Array) -> tuple[Array, Array]:
-            """A block's share, from products that stay in cache."""
+        def of_rows(w: Array, penalised: Array, outside: Array, pinned: Array, y_outside: Array) -> Array:
             block = basis.replace(penalised=penalised, outside=outside, pinned=pinned)
             divisors, undefined = self.replace(basis=block, weights=self.weights.replace(values=w)).loo_divisors()
-            return weighted_total(w, loss((y_outside + combine(penalised, removed)) / divisors)), jnp.any(undefined)
+            losses = loss((y_outside + combine(penalised, removed)) / divisors)
+            return weighted_total(w, jnp.where(undefined[:, None], jnp.inf, losses))
 
-        return sum_rows(
-            of_rows, self.weights.values, basis.penalised, basis.outside, basis.pinned, self.projection.outside
-        )
+        rows = (self.weights.values, basis.penalised, basis.outside, basis.pinned, self.projection.outside)
+        # Blocks keep the products in cache. With several penalties, a Hessian would compute each block twice.
+        total = sum_rows(of_rows, *rows) if self.shrinkage.diagonal else of_rows(*rows)
+        return total, total == jnp.inf
 
     def df(self) -> Array:
         return self.basis.free_df + self.shrinkage.kept_trace()

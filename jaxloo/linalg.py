@@ -14,7 +14,7 @@ from .tree import is_concrete
 T = TypeVar("T")
 
 
-def tolerance(array: Array) -> float:
+def tolerance(array: Any) -> float:
     """The relative error that a fast route may have: 4e-11 in float64, 2e-5 in float32."""
     return eps(array) ** (2 / 3)
 

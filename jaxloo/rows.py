@@ -105,14 +105,17 @@ def _on_host(rows: Array, transform: Any, *others: Any) -> bool:
     return isinstance(transform, Tree) and host.holds(rows, transform, *others)
 
 
-def gram(weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block) -> Array:
-    """AᵀWA for A = transform(rows)."""
+def gram(
+    weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block, signed: bool = False
+) -> Array:
+    """AᵀWA for A = transform(rows). Weights that may be negative take one more pass."""
     if _on_host(rows, transform, weights):
         return host.gram(weights, rows, transform)
 
     def panels(w: Array, block: Array) -> list[Any]:
-        a = (jnp.sqrt(w)[:, None] * transform(block)).T
-        return [a[start:stop] @ a[start:].T for start, stop in _spans(len(a))]
+        a = (jnp.sqrt(jnp.abs(w))[:, None] * transform(block)).T
+        b = a * jnp.sign(w) if signed else a
+        return [b[start:stop] @ a[start:].T for start, stop in _spans(len(a))]
 
     return _symmetric(sum_rows(panels, weights, rows))
 

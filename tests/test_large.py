@@ -4,9 +4,11 @@ import jax
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
 from oracles import close
 
 import jaxloo as jl
+from jaxloo.dense.many_targets import low_rank
 
 random = np.random.default_rng(0)
 
@@ -44,6 +46,70 @@ def test_tall_data_with_a_null_space_and_a_pinned_row():
     assert jl.loo(smoother, -np.inf) == np.inf
     slope = (jl.loo(smoother, 8.001) - jl.loo(smoother, 7.999)) / 0.002
     close(jax.grad(jl.loo, 1)(smoother, 8.0), slope, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["plain", "wide spectrum", "exact fit", "weights", "float32"])
+def test_a_path_for_many_targets(kind):
+    X, w = random.normal(size=(8201, 130)), None
+    Y = X @ random.normal(size=(130, 9)) + random.normal(size=(8201, 9)) * (1e-5 if kind == "exact fit" else 3)
+    Y *= np.logspace(-8, 8, 9)
+    X *= np.logspace(3, -3, 130) if kind == "wide spectrum" else 1
+    if kind == "weights":
+        w = random.uniform(0, 2, len(X)) * (np.arange(len(X)) % 7 > 0)
+    grid = random.permutation([-np.inf, 3, 3, *np.linspace(-20, 25, 67)])
+    dtype, tolerance = (np.float32, 1e-5) if kind == "float32" else (float, 1e-9 if kind == "exact fit" else 1e-11)
+    X, Y, grid = (a.astype(dtype).astype(float) for a in (X, Y, grid))
+    smoother = jl.ridge(X.astype(dtype), (Y if w is None else np.where(w[:, None], Y, np.nan)).astype(dtype), weights=w)
+    scores = jl.path(smoother, grid, jl.loo).scores
+    assert scores.dtype == dtype and smoother.loo_along(grid[:, None].astype(dtype)) is not None
+    for i in np.argsort(grid)[::14]:
+        np.testing.assert_allclose(scores[i], by_qr(X, Y, np.exp(grid[i]), w)[0], tolerance)
+    np.testing.assert_allclose(scores, [jl.loo(smoother, log_lam) for log_lam in grid], tolerance)
+
+
+@pytest.mark.usefixtures("x64_off")
+def test_a_path_for_many_targets_at_its_limits_and_under_jit():
+    X, Y = random.normal(size=(8201, 130)), random.normal(size=(8201, 9))
+    X[:, 0] = np.arange(len(X)) == 5
+    smoother, grid = jl.ridge(X, Y), np.array([-np.inf, 0, np.inf])
+    scores = jl.path(smoother, grid, jl.loo).scores
+    assert np.all(scores[0] == np.inf)
+    close(scores[1:], [by_qr(X, Y, 1)[0], Y.var(axis=0) * (8201 / 8200) ** 2], 1e-12)
+    close(jax.jit(lambda: jl.path(smoother, grid, jl.loo).scores)()[1:], scores[1:], 1e-6)
+    with pytest.raises(TypeError, match="stream_loo"):
+        jl.path(jl.stream(X, Y), grid, jl.loo)
+
+
+def test_a_path_for_many_targets_of_wide_data():
+    X, Y = random.normal(size=(131, 400)), random.normal(size=(131, 8100))
+    centred, grid = X - X.mean(axis=0), np.linspace(0, 12, 30)
+    reduced = centred @ np.linalg.qr(centred.T)[0]
+    close(
+        jl.path(jl.ridge(X, Y), grid, jl.loo).scores[::9], [by_qr(reduced, Y, np.exp(x))[0] for x in grid[::9]], 1e-10
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_low_rank_filters_keep_every_entrys_digits(dtype):
+    for _ in range(40):
+        log_s2, log_lams = (random.uniform(0, 15) * random.normal(size=size) for size in (150, 30))
+        F = scipy.special.expit(log_lams[:, None] - log_s2).astype(dtype)
+        A, B = low_rank(F)
+        np.testing.assert_allclose(A @ B, F, np.finfo(dtype).eps ** (2 / 3), np.finfo(dtype).tiny)
+    assert len(low_rank(scipy.special.expit(np.linspace(-9, 9, 100)[:, None] - random.random(150)))[1]) < 15
+
+
+def test_newtons_model_of_several_penalties_on_blocks_of_rows():
+    X, w = random.normal(size=(25_001, 130)), random.uniform(0, 2, 25_001)
+    y, groups, x = X[:, :60].sum(axis=1) / 30 + random.normal(size=len(X)), np.arange(130) // 50, np.array([7.0, 9, 11])
+    smoother = jl.ridge(X, y, groups=groups, weights=w)
+
+    def refit(x):
+        return by_qr(X, y, 1, w, np.diag(np.exp(x / 2)[groups]))[0]
+
+    step, hessian = 1e-2 * np.array([1, -2, 1.5]), jax.jit(jax.hessian(lambda x, s: jl.loo(s, x)))
+    bend = refit(x + step) - 2 * refit(x) + refit(x - step)
+    close(step @ hessian(x, smoother.quadratic(x)) @ step, bend, 1e-3)
 
 
 def test_wide_data():

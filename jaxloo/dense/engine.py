@@ -81,4 +81,4 @@ def weighted_squares(rows: Array, factors: Array) -> Array:
 
 def combine(rows: Array, z: Array) -> Array:
     """rows·z. A grid of single columns makes a narrow product, which XLA runs faster this way round."""
-    return (z.T @ rows.T).T if z.shape[1] == 1 else rows @ z
+    return jnp.tensordot(z, rows, (0, 1)).T if z.shape[1] == 1 else rows @ z

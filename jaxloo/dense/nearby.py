@@ -9,6 +9,8 @@ little, the inverse is D − DGD. Neither needs another factorisation.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +19,9 @@ from jax import Array, lax
 from .. import lapack
 from ..linalg import squares
 from ..precision import eps, full_precision
+from ..rows import gram, map_rows
 from ..tree import static
-from .engine import Engine, Shrinkage, weighted_squares
+from .engine import Engine, Shrinkage, combine
 from .penalties import Owners
 from .reduced import Factorised, Reduced, squared_lengths
 
@@ -84,8 +87,9 @@ class Moved(Shrinkage):
     def change_trace(self) -> Array:
         return squares(self.model.C, 0) @ self.phi
 
-    def change_diagonal(self, rows: Array) -> Array:
-        return weighted_squares(rows @ self.model.C, self.phi)
+    def change_diagonal(self, rows: Array, plus: float = 0.0) -> Array:
+        """The diagonal of rows·(the change + plus·CCᵀ)·rowsᵀ."""
+        return combine(jnp.square(rows @ self.model.C), (plus + self.phi)[:, None])[:, 0]
 
     @property
     def sign(self) -> int:
@@ -114,8 +118,7 @@ class Moved(Shrinkage):
 
     def _other_diagonal(self, rows: Array) -> Array:
         """The anchor's is that of O² + CCᵀ, and the change needs the product with C too."""
-        unmoved = squared_lengths(rows, self.model.anchor.other_roots()[:1]) + squares(rows @ self.model.C, 1)
-        return unmoved + self.change_diagonal(rows)
+        return squared_lengths(rows, self.model.anchor.other_roots()[:1]) + self.change_diagonal(rows, plus=1.0)
 
     def gamma(self, z: Array) -> Array:
         return self.model.anchor.engine.at(self.log_lam).gamma(z)
@@ -142,24 +145,27 @@ class Coupled(Moved):
 
     def stack_growth(self) -> Array:
         owners, W2 = self.model.anchor.engine.owners, self.model.anchor.factors.W2
-        pairs = _pair_sums(owners, W2, W2.T, jnp.ones(W2.shape[1], W2.dtype))
+        pairs = _pair_sums(owners, W2, W2.T)
         return squares(W2, 1) @ self.phi - self.delta @ pairs @ self.delta / 2
 
     def change_trace(self) -> Array:
         anchor, C = self.model.anchor, self.model.C
-        pairs = _pair_sums(anchor.engine.owners, anchor.factors.W2, C, jnp.ones(len(C), C.dtype))
+        pairs = _pair_sums(anchor.engine.owners, anchor.factors.W2, C)
         return super().change_trace() - self.delta @ pairs @ self.delta
 
-    def change_diagonal(self, rows: Array) -> Array:
-        anchor, P = self.model.anchor, rows @ self.model.C
-        return jnp.square(P) @ self.phi - _coupling(self.delta, anchor.engine.owners, anchor.factors.W2, P)
+    def change_diagonal(self, rows: Array, plus: float = 0.0) -> Array:
+        anchor, C = self.model.anchor, self.model.C
+        owned = jax.nn.one_hot(self.model.labels, len(self.delta), dtype=C.dtype)
+        by_penalty = map_rows(lambda block: jnp.square(block @ C) @ owned, rows)
+        coupling = _coupling(self.delta, anchor.engine.owners, anchor.factors.W2, C, rows)
+        return by_penalty @ (plus + jnp.expm1(self.delta)) - coupling
 
 
-def _pair_sums(owners: Owners, W2: Array, P: Array, a: Array) -> Array:
-    """The (k, k) matrix of the quadratic form δ ↦ Σᵢ aᵢ(P·DGD·Pᵀ)ᵢᵢ."""
+def _pair_sums(owners: Owners, W2: Array, P: Array, M: Callable[[Array], Array] = lambda v: v) -> Array:
+    """The (k, k) matrix of the quadratic form δ ↦ tr(M·P·DGD·Pᵀ), for a symmetric map M."""
     by_label = functools.partial(jax.ops.segment_sum, segment_ids=owners.labels, num_segments=owners.count)
     if len(W2) <= 3 * W2.shape[1] or len(W2) ** 2 <= owners.count * len(P) * W2.shape[1]:
-        return by_label(by_label((P.T @ (a[:, None] * P)) * (W2 @ W2.T)).T)
+        return by_label(by_label((P.T @ M(P)) * (W2 @ W2.T)).T)
     # For wide data G is the largest matrix in sight, so go through PₖW₂ₖ instead.
     products, labels = [], []
     for members in owners.members:
@@ -171,19 +177,24 @@ def _pair_sums(owners: Owners, W2: Array, P: Array, a: Array) -> Array:
         .at[jnp.concatenate(labels)]
         .set(jnp.concatenate(products))
     )
-    return jnp.einsum("jid,i,kid->jk", each, a, each)
+    return jnp.einsum("jid,kid->jk", each, M(each))
 
 
 @jax.custom_vjp
-def _coupling(delta: Array, owners: Owners, W2: Array, P: Array) -> Array:
-    """diag(P·DGD·Pᵀ) at δ = 0. It and its gradient vanish there, so a Hessian needs it once, not k times."""
-    return jnp.zeros(len(P), P.dtype)
+def _coupling(delta: Array, owners: Owners, W2: Array, C: Array, rows: Array) -> Array:
+    """diag(rows·C·DGD·Cᵀ·rowsᵀ) at δ = 0. It and its gradient vanish there, so a Hessian needs it once, not k times."""
+    return jnp.zeros(len(rows), rows.dtype)
 
 
 @full_precision
-def _coupling_backward(saved: tuple[Array, Owners, Array, Array], cotangent: Array) -> tuple[Array, None, None, None]:
-    delta, owners, W2, P = saved
-    return 2 * _pair_sums(owners, W2, P, lax.stop_gradient(cotangent)) @ delta, None, None, None
+def _coupling_backward(saved: tuple[Any, ...], cotangent: Array) -> tuple[Array | None, ...]:
+    delta, owners, W2, C, rows = saved
+    a = lax.stop_gradient(cotangent)
+    if len(rows) < 2 * len(C):
+        pairs = _pair_sums(owners, W2, rows @ C, lambda v: a[:, None] * v)
+    else:  # rows·C would be another copy of the data
+        pairs = _pair_sums(owners, W2, C, functools.partial(jnp.matmul, gram(a, rows, signed=True)))
+    return 2 * pairs @ delta, None, None, None, None
 
 
-_coupling.defvjp(lambda *saved: (jnp.zeros(len(saved[3]), saved[3].dtype), saved), _coupling_backward)
+_coupling.defvjp(lambda *saved: (jnp.zeros(len(saved[4]), saved[4].dtype), saved), _coupling_backward)

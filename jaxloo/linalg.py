@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from . import lapack
-from .precision import eps, full_precision, jit
+from .precision import eps, full_precision
 from .tree import is_concrete
 
 T = TypeVar("T")
@@ -79,9 +79,13 @@ def eliminate(matrix: Array, right: Array) -> Array:
 def cholesky(gram: Array) -> tuple[Array, Array, Array]:
     """Upper R with RᵀR = gram, R⁻¹, and whether both are accurate to `tolerance`."""
     upper, inverse = lapack.cholesky(gram)
-    # Rounding is amplified by the variance inflation factors, which no scaling of columns changes.
+    return upper, inverse, survives_squaring(gram, inverse)
+
+
+def survives_squaring(gram: Array, inverse: Array) -> Array:
+    """Rounding is amplified by the variance inflation factors, which no scaling of columns changes."""
     inflation = jnp.diagonal(gram) * squares(inverse, 1)
-    return upper, inverse, eps(gram) * jnp.sqrt(squares(inflation)) <= tolerance(gram)
+    return eps(gram) * jnp.sqrt(squares(inflation)) <= tolerance(gram)
 
 
 def graded_basis(matrix: Array) -> tuple[Array, Array, Array]:
@@ -109,26 +113,3 @@ def graded_basis(matrix: Array) -> tuple[Array, Array, Array]:
     start = (matrix, identity, zero, jnp.array(True), jnp.int32(0))
     Q, T, log_determinant, unfinished, _ = lax.while_loop(lambda state: state[3] & (state[4] < 12), rotate, start)
     return jnp.where(unfinished, jnp.nan, Q), T, log_determinant
-
-
-def svd_by_eigh(matrix: Array, alive: Array) -> tuple[tuple[Array, Array, Array], Array]:
-    """U, s and Vᵀ, largest first, and whether they are accurate. The `alive` rows, first, have full rank."""
-    count = min(matrix.shape)
-    unit = divide(matrix, jnp.max(jnp.abs(matrix), initial=0))
-    u = lapack.eigh(unit @ unit.T)[1][:, ::-1][:, :count]
-    scaled = u.T @ matrix
-    s = norms(scaled, 1)
-    vt = divide(scaled, s[:, None], alive[:count, None])
-    cosines = vt @ vt.T - jnp.diag(alive[:count].astype(vt.dtype))
-    return (u, s, vt), jnp.max(jnp.abs(cosines), initial=0) <= tolerance(matrix)
-
-
-@jit()
-def graded_svd(matrix: Array) -> tuple[Array, Array, Array]:
-    """U, s and Vᵀ, with small singular values accurate even if the columns differ vastly in size."""
-    order = jnp.argsort(-norms(matrix, 0))
-    q, upper = lapack.qr(matrix[:, order])
-    z, lower = lapack.qr(upper.T)
-    # Divide and conquer, the default, is accurate only relative to the largest singular value.
-    v, s, ut = lapack.svd(lower, algorithm=lax.linalg.SvdAlgorithm.QR)
-    return q @ ut.T, s, (z @ v).T[:, jnp.argsort(order)]

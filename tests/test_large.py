@@ -5,22 +5,12 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.special
-from oracles import close
+from oracles import by_qr, close
 
 import jaxloo as jl
 from jaxloo.dense.many_targets import low_rank
 
 random = np.random.default_rng(0)
-
-
-def by_qr(X, y, lam, w=None, root=None):
-    """LOO and the coefficients, from Householder QR of the stacked problem."""
-    w, root = np.ones(len(X)) if w is None else w, np.eye(X.shape[1]) if root is None else root
-    X = np.column_stack([np.ones(len(X)), X - X[0]]) * np.sqrt(w)[:, None]
-    Q, R = np.linalg.qr(np.vstack([X, np.sqrt(lam) * np.pad(root, ((0, 0), (1, 0)))]))
-    Q, y = Q[: len(X)], (y.T * np.sqrt(w)).T
-    r = (y - Q @ (Q.T @ y)).T / (1 - np.sum(Q**2, axis=1))
-    return np.sum(r**2, axis=-1) / w.sum(), np.linalg.solve(R, Q.T @ y)[1:]
 
 
 @pytest.mark.parametrize("kind", ["plain", "collinear", "nearly singular", "repeated", "float32"])

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..linalg import divide, negligible, squares
+from ..linalg import divide, negligible, repair_if, squares
 from ..precision import eps, jit
 from ..rows import map_rows, pick
 from ..smoother import RANGE_MARGIN, Response, Weights
@@ -88,7 +88,7 @@ class Basis(Tree):
 def spanned_by(
     free: Array, penalised: Array, alive: Array, free_df: Array, weights: Weights, intercept: bool
 ) -> tuple[Basis, Array]:
-    """The basis, and whether some leverage is so near 1 that it needs `exact_outside`."""
+    """The basis, and whether some leverage is so near 1 that it needs `with_exact_outside`."""
     # A compiled function copies whatever it returns, and this is the largest array.
     basis, delicate = _spanned_by(free, penalised, alive, free_df, weights, intercept)
     return basis.replace(penalised=penalised), delicate
@@ -118,8 +118,13 @@ def _spanned_by(
     return basis, (outside_df > 0) & jnp.any(outside < _DELICATE)
 
 
+def with_exact_outside(basis: Basis, delicate: Array, weights: Weights) -> Basis:
+    outside, pinned = repair_if(delicate, lambda: _exact_outside(basis, weights.values), (basis.outside, basis.pinned))
+    return basis.replace(outside=outside, pinned=pinned)
+
+
 @jit()
-def exact_outside(basis: Basis, w: Array) -> tuple[Array, Array]:
+def _exact_outside(basis: Basis, w: Array) -> tuple[Array, Array]:
     """`outside` and `pinned`, with each small 1 − hᵢ found as ‖(I − QQᵀ)eᵢ‖², a sum of squares."""
     n, root_w = len(w), jnp.sqrt(w)[:, None]
     chunk, index = min(n, basis.width, 64), jnp.arange(n)[:, None]

@@ -9,19 +9,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..host import stage
-from ..linalg import graded_svd, norms, repair_if, svd_by_eigh, tolerance
-from ..precision import cast, eps, jit
-from ..rows import outer, times
+from ..linalg import norms, repair_if
+from ..precision import cast, jit
+from ..rows import times
 from ..smoother import Weights
+from ..svd import LEAST_REFINED, graded_svd, refined, svd_by_eigh
 from ..tree import Tree
-from .basis import Basis, exact_outside, spanned_by
-from .dual import decompose
+from .basis import Basis, spanned_by, with_exact_outside
 from .engine import Engine
-from .orthonormal import Centre, Orthonormal, centre_of, orthonormalise
+from .orthonormal import Centre, Orthonormal, orthonormalise
 from .penalties import Penalties
 from .reduced import reduced
-from .spectral import spectral, spectral_from_svd
+from .spectral import spectral_from_svd
 from .standard_form import Coefficients, StandardForm, standard_form
+from .wide import wide_ridge
 
 
 class Factorisation(Tree):
@@ -43,7 +44,10 @@ def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool,
         return in_float64() if found is None else _from_qr(*found, weights, cast(penalties, X.dtype), intercept)
 
     if X.shape[1] >= X.shape[0] and penalties.owners.count == 1 and penalties.penalised is None:
-        found, delicate = _wide_ridge(X, weights, intercept)
+        centre, basis, engine, delicate = wide_ridge(X, weights, intercept, fast_only=widen)
+        found = Factorisation(
+            basis=basis, engine=engine, coefficients=Coefficients(), centre=centre, condition=jnp.ones((), X.dtype)
+        )
         return repair_if(delicate, in_float64 if widen else lambda: _as_wide(general()), found)
     return general()
 
@@ -53,10 +57,12 @@ def _from_qr(
 ) -> Factorisation:
     form, svd, graded = _small_problem(qr, penalties)
     if svd is not None:
+        if min(form.R.shape) >= LEAST_REFINED:
+            svd, accurate = repair_if(graded, lambda: refined(svd, form.alive), (svd, ~graded))
+            graded = ~accurate
         svd = repair_if(graded, lambda: graded_svd(form.R), svd)
     basis, engine, delicate = _assemble(rows, weights, penalties, qr, form, svd, intercept)
-    outside, pinned = repair_if(delicate, lambda: exact_outside(basis, weights.values), (basis.outside, basis.pinned))
-    basis = basis.replace(outside=outside, pinned=pinned)
+    basis = with_exact_outside(basis, delicate, weights)
     return Factorisation(
         basis=basis, engine=engine, coefficients=form.coefficients, centre=centre, condition=qr.condition
     )
@@ -97,30 +103,6 @@ def _many_penalties(qr: Orthonormal, form: StandardForm, penalties: Penalties) -
     resistance = norms(qr.right_inverse if penalties.roots is None else penalties.roots @ qr.right_inverse, 1)
     dual = separate and form.R.shape[1] > form.R.shape[0]
     return reduced(form.R, form.alive, penalties.owners, penalties.overlap, reach, resistance, qr.condition, dual)
-
-
-@stage("intercept")
-def _wide_ridge(X: Array, weights: Weights, intercept: bool) -> tuple[Factorisation, Array]:
-    """The fast route through XXᵀ, and whether the data needs the careful one."""
-    centre = centre_of(X, weights.values, intercept)
-    centred, kernel = outer(X, centre)
-    found, delicate = _from_outer(decompose(kernel, weights, intercept), centre, weights, intercept)
-    return found.replace(engine=found.engine.replace(right=centred)), delicate
-
-
-@jit("intercept")
-def _from_outer(
-    spectrum: tuple[Array, Array, Array], centre: Centre, weights: Weights, intercept: bool
-) -> tuple[Factorisation, Array]:
-    s2, penalised, alive = spectrum
-    accurate = jnp.all(~alive | (eps(s2) * s2[-1] < tolerance(s2) * s2))
-    basis, _ = spanned_by(penalised[:, :0], penalised, alive, jnp.zeros((), int), weights, intercept)
-    mix = weights.values[:, None] * penalised / jnp.where(alive, s2, 1)
-    engine = spectral(jnp.log(s2), alive, penalised[:, :0], mix).replace(defect=jnp.zeros_like(mix))
-    found = Factorisation(
-        basis=basis, engine=engine, coefficients=Coefficients(), centre=centre, condition=jnp.ones((), s2.dtype)
-    )
-    return found, ~accurate & jnp.all(jnp.isfinite(centre.offset))
 
 
 def _as_wide(found: Factorisation) -> Factorisation:

@@ -10,9 +10,10 @@ from jax import Array, lax
 from .. import inputs, lapack
 from ..float32 import check_not_flattened
 from ..host import stage
-from ..linalg import divide, graded_svd, norms, repair_if
+from ..linalg import divide, norms, repair_if
 from ..precision import cast, eps, jit, prepare
 from ..smoother import Response, Smoother, Weights, WithCoefficients, observe, weigh
+from ..svd import graded_svd
 from ..tree import Tree, is_concrete, static
 from .basis import Basis, spanned_by
 from .dual import decompose

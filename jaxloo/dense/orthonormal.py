@@ -15,7 +15,7 @@ from ..precision import eps, jit
 from ..rows import gram, pick, sum_rows, times
 from ..tree import Tree
 
-_RANK_ULPS = 16
+RANK_ULPS = 16
 
 
 class Centre(Tree):
@@ -149,14 +149,13 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
     # The rotation leaves what the first Gram matrix could not resolve in small columns of their own.
     # The second resolves those, so its square root has X's singular values down to rounding.
     length, spread = jnp.sqrt(jnp.diagonal(second)), rotation.spread
-    values, vectors = lapack.eigh(divide(second, jnp.outer(length, length)))
-    _, s, vt = lapack.svd(jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T * length)
+    s, vt = _singular_directions(divide(second, jnp.outer(length, length)), length)
     directions = rotation.matrix @ vt.T
 
     # A column far from zero was rounded more coarsely than its spread suggests.
     level = (rotation.centre.origin + rotation.centre.offset) * jnp.sqrt(jnp.sum(w))
     coarseness = jnp.clip(divide(jnp.hypot(spread, level), spread), 1, eps(w) ** (-1 / 3))
-    noise = _RANK_ULPS * eps(w) * jnp.maximum(s[0], norms(coarseness[:, None] * directions, 0))
+    noise = RANK_ULPS * eps(w) * jnp.maximum(s[0], norms(coarseness[:, None] * directions, 0))
     order = jnp.argsort(~(s > noise), stable=True)
     alive, s, vt, directions = (s > noise)[order], s[order], vt[order], directions[:, order]
 
@@ -171,6 +170,19 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
     )
     inflation = squares(length[:, None] * whiten, 0)
     return rough, whiten.T @ second @ whiten, eps(w) * jnp.sqrt(squares(inflation)) > tolerance(w) / 10
+
+
+def _singular_directions(cosines: Array, length: Array) -> tuple[Array, Array]:
+    """Roughly the singular values and Vᵀ, largest first, of columns with these cosines and lengths."""
+
+    def by_svd() -> tuple[Array, Array]:
+        values, vectors = lapack.eigh(cosines)
+        return tuple(lapack.svd(jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T * length)[1:])
+
+    order, identity = jnp.argsort(-length), jnp.eye(len(length), dtype=length.dtype)
+    visible = length > RANK_ULPS * eps(length) * jnp.max(length)
+    skew = squares((cosines - identity) * jnp.outer(visible, visible))
+    return repair_if(skew > 0.1**2, by_svd, (length[order], identity[order]))
 
 
 @jit()

@@ -187,11 +187,11 @@ class Projected(Smoother):
         many = U.shape[1] >= _LEAST_RANK and self.response.y.shape[1] >= _LEAST_TARGETS
         if not (large and many and isinstance(self.engine, Spectral) and log_lams.ndim == 2):
             return None
-        scores, (U, z, outside) = [], map(np.asarray, (U, projection.z, projection.outside))
+        scores, (basis, z, outside) = [], map(np.asarray, (U, projection.z, projection.outside))
         # Mixing costs more as the points grow in number, and their scales must not outgrow U.
         for part in np.array_split(log_lams, -(-4 * len(log_lams) // U.shape[1])):
             F, scales, undefined = map(np.asarray, prepare(_loo_terms, self, part))
-            scores.append(np.where(undefined[:, None], np.inf, squared_totals(U, z, outside, F, scales)))
+            scores.append(np.where(undefined[:, None], np.inf, squared_totals(basis, z, outside, F, scales)))
         return np.concatenate(scores)
 
     def survey(self, log_lam: Array) -> Smoother:

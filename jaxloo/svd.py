@@ -1,0 +1,106 @@
+"""Singular values to their own relative accuracy, however the columns are scaled. Three routes, fastest first.
+
+The first two turn the matrix from the left until its rows are orthogonal. That treats each column alone, and
+the cosines between the rows show when it is done.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from . import lapack
+from .linalg import divide, norms, repair_if, tolerance
+from .precision import eps, jit
+from .rows import gram
+
+LEAST_REFINED = 128  # rows; with fewer, the last route is quick, and quicker to compile
+_MOST_PASSES = 6
+
+Svd = tuple[Array, Array, Array]  # U, s and Vᵀ
+
+
+class _Turned(NamedTuple):
+    """The matrix is u·rows."""
+
+    u: Array
+    rows: Array
+    s: Array  # the rows' lengths
+    cosines: Array  # between different rows
+
+    @property
+    def excess(self) -> Array:
+        """The largest cosine, over the largest allowed."""
+        return jnp.max(jnp.abs(self.cosines), initial=0) / tolerance(self.s)
+
+    def result(self) -> tuple[Svd, Array]:
+        return (self.u, self.s, divide(self.rows, self.s[:, None])), self.excess <= 1
+
+
+def _measure(u: Array, rows: Array, alive: Array) -> _Turned:
+    s = norms(rows, 1) * alive
+    cosines = gram(jnp.ones(rows.shape[1], s.dtype), divide(rows, s[:, None]).T)
+    return _Turned(u, rows, s, cosines - jnp.diag(alive.astype(s.dtype)))
+
+
+def _eigenvectors(squared: Array, leading: Array) -> Array:
+    """Of the leading block, largest first. The other rows stay as they are."""
+    inside = jnp.outer(leading, leading)
+    vectors = lapack.eigh(jnp.where(inside, squared, -jnp.diag(~leading).astype(squared.dtype)))[1]
+    return jnp.where(inside, vectors[:, ::-1], jnp.eye(len(squared), dtype=squared.dtype))
+
+
+def svd_by_eigh(matrix: Array, alive: Array) -> tuple[Svd, Array]:
+    """The SVD after one turn, and whether it is accurate. The `alive` rows, first, have full rank."""
+    count = min(matrix.shape)
+    unit = divide(matrix, jnp.max(jnp.abs(matrix), initial=0))
+    u = _eigenvectors(unit @ unit.T, alive)[:, :count]
+    return _measure(u, u.T @ matrix, alive[:count]).result()
+
+
+def _angles(found: _Turned) -> tuple[Array, Array]:
+    """Jacobi's angle for each pair of rows, if its square is below rounding; and which rows need a larger one."""
+    ratio = found.s[:, None] / found.s
+    angles = found.cosines / (ratio - ratio.T)
+    small = jnp.abs(angles) < eps(angles) ** 0.5
+    return jnp.where(small, angles, 0), jnp.any(~small & (jnp.abs(found.cosines) > tolerance(angles) / 2), axis=1)
+
+
+@jit()
+def refined(svd: Svd, alive: Array) -> tuple[Svd, Array]:
+    """The same for u·diag(s)·vt, whose u is orthonormal, after more turns. Each resolves about three decades."""
+    u, s, vt = svd
+    alive, few = alive[: len(s)], -(-len(s) // 3)
+
+    def by_small_angles(found: _Turned) -> _Turned:
+        angles, _ = _angles(found)
+        return _measure(found.u + found.u @ angles.T, found.rows + angles @ found.rows, alive)
+
+    def by_large_angles(found: _Turned, unresolved: Array, most: int) -> _Turned:
+        some = jnp.argsort(~unresolved, stable=True)[:most]
+        s = jnp.where(unresolved, found.s, 0)[some]
+        s /= jnp.max(s)
+        turn = _eigenvectors(s[:, None] * found.cosines[some][:, some] * s + jnp.diag(s**2), unresolved[some])
+        u, rows = found.u.at[:, some].set(found.u[:, some] @ turn), found.rows.at[some].set(turn.T @ found.rows[some])
+        return _measure(u, rows, alive)
+
+    def step(state: tuple[_Turned, Array]) -> tuple[_Turned, Array]:
+        found = by_small_angles(state[0])
+        _, unresolved = _angles(found)
+        left = jnp.sum(unresolved) * (found.excess > 1)
+        found = repair_if((left > 0) & (left <= few), lambda: by_large_angles(found, unresolved, few), found)
+        return repair_if(left > few, lambda: by_large_angles(found, unresolved, len(s)), found), state[1] + 1
+
+    start = _measure(u, s[:, None] * vt, alive), jnp.int32(0)
+    return lax.while_loop(lambda state: (state[0].excess > 1) & (state[1] < _MOST_PASSES), step, start)[0].result()
+
+
+@jit()
+def graded_svd(matrix: Array) -> Svd:
+    """For any matrix. Its plane rotations are slow beside products."""
+    order = jnp.argsort(-norms(matrix, 0))
+    q, upper = lapack.qr(matrix[:, order])
+    z, lower = lapack.qr(upper.T)
+    # Divide and conquer, the default, is accurate only relative to the largest singular value.
+    v, s, ut = lapack.svd(lower, algorithm=lax.linalg.SvdAlgorithm.QR)
+    return q @ ut.T, s, (z @ v).T[:, jnp.argsort(order)]

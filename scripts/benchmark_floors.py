@@ -72,8 +72,10 @@ def floors():
         "tall": _loo_path(scaled(50_000), 500, 100),
         "tall-uneven": _loo_path(scaled(41_113), 437, 100),
         "tall-collinear": _loo_path(scaled(41_113), 437, 100),
+        "tall-decaying": _loo_path(scaled(4000), 1500, 100),
         "wide": _loo_path(scaled(2000), 10_000, 100),
-        "targets": _loo_path(scaled(3000), 500, 20, 5000),
+        "wide-decaying": _loo_path(scaled(2000), 10_000, 100),
+        "targets": _loo_path(scaled(3000), 500, 13, 5000),  # the rank of its 20 filters
         "targets-tuned": _loo_path(scaled(3000), 500, 15, 5000),  # products: 7 to scan, 6 for a step, 2 to score
         "small": _loo_path(scaled(442), 10, 100)._replace(memory=None),
         "batch": _loo_path(200, 20, 50)._replace(copies=scaled(2000)),

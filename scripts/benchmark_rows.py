@@ -95,6 +95,17 @@ def linear(n, p, targets=(), batch=(), correlation=0.0, decades=0):
     return data
 
 
+def decaying(n, p):
+    """Singular values that fall like 1/k, as those of real features often do."""
+
+    def data(random):
+        rank = min(scaled(n), p)
+        X = (random.normal(size=(scaled(n), rank)) / np.arange(1, rank + 1)) @ random.normal(size=(rank, p))
+        return X, X @ random.normal(size=p) / np.sqrt(p) + random.normal(size=len(X))
+
+    return data
+
+
 def grid(points):
     return np.linspace(np.log(1e-1), np.log(1e5), points)
 
@@ -319,7 +330,14 @@ ROWS = {
         loo_path(100),
         ridge_cv(100, gcv_mode="svd"),
     ),
+    "tall-decaying": Row(
+        "the same, 4,000×1,500, singular values like 1/k",
+        decaying(4000, 1500),
+        loo_path(100),
+        ridge_cv(100, gcv_mode="svd"),
+    ),
     "wide": Row("LOO path, 2,000×10,000, 100 λ", linear(2000, 10_000), loo_path(100), ridge_cv(100)),
+    "wide-decaying": Row("the same, singular values like 1/k", decaying(2000, 10_000), loo_path(100), ridge_cv(100)),
     "targets": Row(
         "LOO path, 3,000×500, 5,000 targets, 20 λ",
         linear(3000, 500, targets=(5000,)),

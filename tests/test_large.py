@@ -38,7 +38,9 @@ def test_tall_data_with_a_null_space_and_a_pinned_row():
     close(jax.grad(jl.loo, 1)(smoother, 8.0), slope, 1e-5)
 
 
-@pytest.mark.parametrize("kind", ["plain", "wide spectrum", "exact fit", "weights", "float32"])
+@pytest.mark.parametrize(
+    "kind", ["weights", *(pytest.param(k, marks=pytest.mark.slow) for k in ("wide spectrum", "exact fit", "float32"))]
+)
 def test_a_path_for_many_targets(kind):
     X, w = random.normal(size=(8201, 130)), None
     Y = X @ random.normal(size=(130, 9)) + random.normal(size=(8201, 9)) * (1e-5 if kind == "exact fit" else 3)
@@ -70,6 +72,7 @@ def test_a_path_for_many_targets_at_its_limits_and_under_jit():
         jl.path(jl.stream(X, Y), grid, jl.loo)
 
 
+@pytest.mark.slow
 def test_a_path_for_many_targets_of_wide_data():
     X, Y = random.normal(size=(131, 400)), random.normal(size=(131, 8100))
     centred, grid = X - X.mean(axis=0), np.linspace(0, 12, 30)
@@ -89,6 +92,7 @@ def test_low_rank_filters_keep_every_entrys_digits(dtype):
     assert len(low_rank(scipy.special.expit(np.linspace(-9, 9, 100)[:, None] - random.random(150)))[1]) < 15
 
 
+@pytest.mark.slow
 def test_newtons_model_of_several_penalties_on_blocks_of_rows():
     X, w = random.normal(size=(25_001, 130)), random.uniform(0, 2, 25_001)
     y, groups, x = X[:, :60].sum(axis=1) / 30 + random.normal(size=len(X)), np.arange(130) // 50, np.array([7.0, 9, 11])

@@ -99,6 +99,16 @@ def outer(rows: Array, transform: Any) -> tuple[Array, Array]:
     whole = aligned(rows.shape, rows.dtype)
     for span, block in _blocks(rows, transform, 8):
         whole[span] = block
+    return _with_square(rows, whole)
+
+
+def outer_of_product(rows: Array, left: Array) -> tuple[Array, Array]:
+    whole = aligned((len(left), rows.shape[1]), rows.dtype)
+    get_blas_funcs("gemm", dtype=rows.dtype)(1, np.asarray(rows).T, np.asarray(left).T, c=whole.T, overwrite_c=True)
+    return _with_square(rows, whole)
+
+
+def _with_square(rows: Array, whole: np.ndarray) -> tuple[Array, Array]:
     triangle = get_blas_funcs("syrk", dtype=rows.dtype)(1, whole.T, trans=True)
     return _beside(rows, whole), _beside(rows, _mirrored(triangle))
 

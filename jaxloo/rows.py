@@ -135,6 +135,11 @@ def outer(rows: Array, transform: Callable[[Array], Array]) -> tuple[Array, Arra
     return whole, gram(jnp.ones(rows.shape[1], rows.dtype), whole.T)
 
 
+def outer_of_product(rows: Array, left: Array) -> tuple[Array, Array]:
+    """A = left·rows, and AAᵀ."""
+    return host.outer_of_product(rows, left) if host.holds(rows, left) else outer(rows, lambda whole: left @ whole)
+
+
 def pick(array: Array, rows: Array) -> Array:
     """`array[rows]`, without gathering a sharded array on one device."""
     if not on_a_mesh(array):

@@ -106,8 +106,10 @@ def test_newtons_model_of_several_penalties_on_blocks_of_rows():
     close(step @ hessian(x, smoother.quadratic(x)) @ step, bend, 1e-3)
 
 
-def test_wide_data():
+@pytest.mark.parametrize("largest", [1, 1e4])
+def test_wide_data(largest):
     X, y = 5 + random.normal(size=(131, 8200)), random.normal(size=131)
+    X[:, :30] *= largest
     centred = X - X.mean(axis=0)
     row_space = np.linalg.qr(centred.T)[0]
     score, coef = by_qr(centred @ row_space, y, np.exp(6))

@@ -11,7 +11,7 @@ from .. import lapack
 from ..host import stage
 from ..linalg import divide, norms, repair_if, squares, survives_squaring, tolerance
 from ..precision import eps, jit
-from ..rows import gram, outer
+from ..rows import outer, outer_of_product
 from ..smoother import Weights
 from ..svd import LEAST_REFINED, refined
 from .basis import Basis, spanned_by, with_exact_outside
@@ -48,48 +48,59 @@ def _from_spectrum(spectrum: tuple[Array, Array, Array], centre: Centre, weights
 
 
 def _by_turned_rows(rough: Found, weights: Weights, intercept: bool) -> Found:
-    rows, root, inverse, usable = _turn(rough[0], rough[1].right, weights)
+    rows, (root, inverse, usable) = _turn(rough[1].right, rough[0], weights)
 
     def finish() -> Found:
-        basis, engine, delicate, failed = _from_root(rough[0], rows, root, inverse, weights, intercept)
+        (basis, engine, failed), delicate, dropped = _from_root(rough[0], root, inverse, weights, intercept)
+        failed = repair_if(jnp.any(dropped), lambda: failed | ~_are_null(dropped, rows, engine.log_s2), failed)
         return with_exact_outside(basis, delicate, weights), engine.replace(right=rows), failed
 
     return repair_if(usable, finish, rough)
 
 
+@stage()
+def _turn(centred: Array, rough: Basis, weights: Weights) -> tuple[Array, tuple[Array, Array, Array]]:
+    """UᵀWX, longest row first, and the root of its square."""
+    rows, square = outer_of_product(centred, _weighted_transpose(rough, weights))
+    return rows, _root(square, rough.alive[::-1], weights)
+
+
 @jit()
-def _turn(rough: Basis, centred: Array, weights: Weights) -> tuple[Array, Array, Array, Array]:
-    """UᵀWX, longest row first; L with LLᵀ its square; L⁻ᵀ; and whether they are accurate."""
-    w, alive = weights.values, rough.alive[::-1]
-    rows = (w[:, None] * rough.penalised[:, ::-1]).T @ centred
-    square = gram(jnp.ones(rows.shape[1], w.dtype), rows.T)
+def _weighted_transpose(rough: Basis, weights: Weights) -> Array:
+    return rough.penalised.T[::-1] * weights.values
+
+
+@jit()
+def _root(square: Array, alive: Array, weights: Weights) -> tuple[Array, Array, Array]:
+    """L with LLᵀ = square, L⁻ᵀ, and whether they will do."""
     # A row that depends on the others gets a pivot the size of rounding, and not zero.
-    rounding = eps(w) * jnp.sqrt(square[0, 0])
+    w, rounding = weights.values, eps(square) * jnp.sqrt(square[0, 0])
     upper, inverse = lapack.cholesky(square + jnp.diag(rounding**2 + ~alive))
     upper, inverse = upper * alive, inverse * alive
     accurate = survives_squaring(square, inverse * (jnp.diagonal(upper) > 1e3 * rounding))
     even = jnp.all(~weights.counted | (w > eps(w) ** 0.5 * jnp.max(w)))  # U loses the digits of light rows
-    return rows, upper.T, inverse, accurate & even
+    return upper.T, inverse, accurate & even
 
 
 @jit("intercept")
 def _from_root(
-    rough: Basis, rows: Array, root: Array, inverse: Array, weights: Weights, intercept: bool
-) -> tuple[Basis, Spectral, Array, Array]:
-    """The basis, the engine, whether some leverage is near 1, and whether this route failed."""
+    rough: Basis, root: Array, inverse: Array, weights: Weights, intercept: bool
+) -> tuple[Found, Array, Array]:
+    """Also whether some leverage is near 1, and the combinations of the turned rows that were taken for zero."""
     U, spanned = rough.penalised[:, ::-1], rough.alive[::-1]
     (turn, s, vt), accurate = refined((jnp.eye(len(U), dtype=U.dtype), jnp.ones_like(U[0]), root), spanned)
     # Above this, no scaling of the columns would make a direction count as null.
     alive = s > RANK_ULPS * tolerance(s) * jnp.max(s)
-    doubtful = spanned & ~alive
-    clear = repair_if(jnp.any(doubtful), lambda: _are_null(turn * doubtful, rows, jnp.max(s)), jnp.array(True))
     engine, rotation = spectral_from_svd(root, alive, (turn, s, vt))
+    engine = engine.replace(right=U[:, :0], mix=inverse @ engine.right.T)
     basis, delicate = spanned_by(U[:, :0], U @ rotation, alive, jnp.zeros((), int), weights, intercept)
-    return basis, engine.replace(right=U[:, :0], mix=inverse @ engine.right.T), delicate, ~(accurate & clear)
+    return (basis, engine, ~accurate), delicate, turn * (spanned & ~alive)
 
 
-def _are_null(directions: Array, rows: Array, largest: Array) -> Array:
+@jit()
+def _are_null(directions: Array, rows: Array, log_s2: Array) -> Array:
     """Whether these combinations of the rows are rounding, even with the columns scaled to unit length."""
     spread = norms(rows, 0)
-    largest_scaled = jnp.maximum(largest / jnp.max(spread), jnp.sqrt(jnp.sum(spread > 0) / len(rows)))
-    return jnp.all(squares(divide(directions.T @ rows, spread), 1) < (RANK_ULPS * eps(rows) * largest_scaled) ** 2)
+    # Two lower bounds on the largest singular value after that scaling.
+    largest = jnp.maximum(jnp.exp(jnp.max(log_s2) / 2) / jnp.max(spread), jnp.sqrt(jnp.sum(spread > 0) / len(rows)))
+    return jnp.all(squares(divide(directions.T @ rows, spread), 1) < (RANK_ULPS * eps(rows) * largest) ** 2)

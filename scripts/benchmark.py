@@ -99,7 +99,7 @@ def main():
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"unknown rows {sorted(unknown)}; see --list")
     if options.list:
-        print(*(f"{name:16} {row.work}" for name, row in ROWS.items()), sep="\n")
+        print(*(f"{name:25} {row.work}" for name, row in ROWS.items()), sep="\n")
         return 0
     if options.side:
         print(json.dumps(measure(options.rows[0], options.side, options.repeats)))

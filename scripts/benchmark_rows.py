@@ -241,6 +241,10 @@ def tune_kernel(X, y):
     return lambda: jl.tune(jl.kernel_ridge(jl.rbf(X, length_scale=2.0), y), jl.loo).score
 
 
+def tune_uneven_kernel(X, y):
+    return lambda: jl.tune(jl.kernel_ridge(jl.rbf(X[:1500]), y[:1500], weights=np.logspace(-3, 3, 1500)), jl.loo).score
+
+
 def kernel_ridge_cv(X, y):
     from himalaya.kernel_ridge import KernelRidgeCV
 
@@ -351,6 +355,19 @@ ROWS = {
         ridge_cv(20, alpha_per_target=True),
         no_worse,
     ),
+    "targets-correlated": Row(
+        "as targets, with columns correlated 0.95",
+        linear(3000, 500, targets=(5000,), correlation=0.95),
+        loo_path(20),
+        ridge_cv(20, alpha_per_target=True),
+    ),
+    "targets-correlated-tuned": Row(
+        "the same data, each target's LOO optimum",
+        linear(3000, 500, targets=(5000,), correlation=0.95),
+        tuned(jl.loo, per_target=True),
+        ridge_cv(20, alpha_per_target=True),
+        no_worse,
+    ),
     "small": Row("LOO path, 442×10, 100 λ", linear(442, 10), loo_path(100), ridge_cv(100)),
     "batch": Row(
         "2,000 LOO paths of 200×20, 50 λ", linear(200, 20, batch=(2000,)), jitted(batched_paths), looped_ridge_cv
@@ -421,6 +438,7 @@ ROWS = {
         linear(5000, 1000),
         lambda X, y: lambda: jl.tune(jl.ridge(X, y, groups=range(1000))).score,
     ),
+    "kernel-uneven": Row("best λ, RBF kernel, 1,500 rows, weights over 6 decades", rbf_rows, tune_uneven_kernel),
     "jointly": Row("5 length scales and λ, 500 rows", rbf_rows, tune_length_scales),
     "many-targets": Row(
         "each target's GCV optimum, 1,000×100, 100,000 targets",

@@ -1,5 +1,6 @@
 """Hard numerical cases, against 60-digit arithmetic."""
 
+import jax
 import mpmath
 import numpy as np
 import oracles
@@ -57,6 +58,17 @@ def test_ridge(kind, groups):
     close(jl.loo_residuals(smoother, np.log(lam)), r, 1e-8)
     spread = X.std(axis=0) + (X.std(axis=0) == 0)
     close(jl.fit(smoother, np.log(lam)).coef * spread, coef * spread, 1e-7)
+
+
+@pytest.mark.parametrize(("rows", "groups"), [(N, None), (15, None), (15, np.arange(P) % 2)])
+def test_a_large_columns_coefficient_and_its_derivative_beside_a_null_space(rows, groups):
+    X, y, w, _ = (a[:rows] if np.ndim(a) else a for a in hard("", np.random.default_rng(10)))
+    X, change = np.round(64 * X), np.random.default_rng(11).integers(-64, 64, X.shape) * 2.0**-20
+    X[:, 1], X[:, 7] = X[:, 0], 2.0**24 * X[:, 7]
+    below, middle, above = (exact(X + t * change, y, w, [(1e5, np.eye(P))])[2] * X.std(axis=0) for t in (-1, 0, 1))
+    coef, slope = jax.jvp(lambda X: jl.fit(jl.ridge(X, y, groups=groups), np.log(1e5)).coef, [X], [change])
+    close(coef * X.std(axis=0), middle, 1e-11)
+    close(slope * X.std(axis=0), (above - below) / 2, 1e-7)
 
 
 @pytest.mark.parametrize("lam", [(1e-6, 1e12), (1e12, 1e-6), (1e12, 1e12)])

@@ -133,10 +133,7 @@ class Factorised(Shrinkage):
     floored: Array
 
     def _other(self, z: Array) -> Array:
-        W1, W2 = self.factors.W1, self.factors.W2
-        inner = W1.T @ z
-        rough = self.engine.alive[:, None] * z - W1 @ inner
-        return rough - W1 @ (W1.T @ rough - W2.T @ (W2 @ inner))
+        return _beside(self.factors.W1, self.factors.W2, self.engine.alive[:, None] * z)
 
     def other_roots(self) -> tuple[Array, Array]:
         W1, W2 = self.factors.W1, self.factors.W2
@@ -163,17 +160,21 @@ class Factorised(Shrinkage):
         return squared_lengths(rows, self.other_roots() if self.engine.dual else (self.factors.W1,))
 
     def gamma(self, z: Array) -> Array:
-        inner = self.factors.W1.T @ z
-        if self.engine.unit is None:
-            return jnp.exp(-self.log_lam / 2)[self.engine.owners.labels, None] * (self.factors.W2 @ inner)
-        return self.factors.T @ inner / self.engine.unit[:, None]
+        engine, W1, W2 = self.engine, self.factors.W1, self.factors.W2
+        if engine.unit is not None:
+            return self.factors.T @ (W1.T @ z) / engine.unit[:, None]
+        root = jnp.exp(-self.log_lam / 2)[engine.owners.labels, None]
+        rough = root * (W2 @ (W1.T @ z))
+        # A step of refinement on Rγ = Hz gives a large column's tiny coefficient its digits.
+        defect = self.kept(z) - (rough.T * jnp.exp(engine.log_unit / 2) @ engine.stack.bottom).T
+        return rough + root * (W2 @ (W1.T @ defect))
 
     def solve(self, v: Array) -> Array:
-        W2, T, unit = self.factors.W2, self.factors.T, self.engine.unit
+        W1, W2, T, unit = self.factors.W1, self.factors.W2, self.factors.T, self.engine.unit
         if unit is not None:
             return T @ (T.T @ (v / unit[:, None])) / unit[:, None]
         root = jnp.exp(-self.log_lam / 2)[self.engine.owners.labels, None]
-        return root * (root * v - W2 @ (W2.T @ (root * v)))
+        return root * _beside(W2, W1, root * v)
 
     def log_determinant(self) -> Array:
         value = 2 * self.factors.log_det_T + self.engine.penalty_log_determinant(self.log_lam)
@@ -181,6 +182,13 @@ class Factorised(Shrinkage):
 
     def resolution(self) -> Array:
         return jnp.where(self.floored, eps(self.log_lam), 0)
+
+
+def _beside(A: Array, B: Array, v: Array) -> Array:
+    """(I − AAᵀ)v, where [A; B] is orthonormal. Projecting twice keeps the digits of what is small beside v."""
+    inner = A.T @ v
+    rough = v - A @ inner
+    return rough - A @ (A.T @ rough - B.T @ (B @ inner))
 
 
 def squared_lengths(rows: Array, roots: tuple[Array, ...]) -> Array:

@@ -69,10 +69,14 @@ class Filter(Shrinkage):
     def _from_basis(self, z: Array) -> Array:
         return ((z if self.engine.mix is None else self.engine.mix @ z).T @ self.engine.right).T
 
+    def _to_basis(self, v: Array) -> Array:
+        return self.engine.right @ v if self.engine.mix is None else self.engine.mix.T @ (self.engine.right @ v)
+
     def solve(self, v: Array) -> Array:
-        engine = self.engine
-        z = engine.right @ v if engine.mix is None else engine.mix.T @ (engine.right @ v)
-        unseen = v - self._from_basis(jnp.exp(engine.log_s2)[:, None] * z)
+        engine, z, s2 = self.engine, self._to_basis(v), jnp.exp(self.engine.log_s2)[:, None]
+        # The first projection leaves rounding the size of v, which would swamp a large column's tiny entry.
+        unseen = v - self._from_basis(s2 * z)
+        unseen -= self._from_basis(s2 * self._to_basis(unseen))
         has_null_space = (jnp.sum(engine.alive) < len(v)) & (self.log_lam > -jnp.inf)
         z = z if engine.defect is None else z + engine.defect.T @ self.kept(z)
         return self.gamma(z) + unseen * jnp.exp(-jnp.where(has_null_space, self.log_lam, jnp.inf))

@@ -166,7 +166,8 @@ class Factorised(Shrinkage):
         root = jnp.exp(-self.log_lam / 2)[engine.owners.labels, None]
         rough = root * (W2 @ (W1.T @ z))
         # A step of refinement on Rγ = Hz gives a large column's tiny coefficient its digits.
-        defect = self.kept(z) - (rough.T * jnp.exp(engine.log_unit / 2) @ engine.stack.bottom).T
+        assert engine.stack.bottom is not None
+        defect = self.kept(z) - engine.stack.bottom.T @ (jnp.exp(engine.log_unit / 2)[:, None] * rough)
         return rough + root * (W2 @ (W1.T @ defect))
 
     def solve(self, v: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from . import lapack
 from .linalg import divide, norms, repair_if, tolerance
 from .precision import eps, jit
-from .rows import gram
+from .rows import outer
 
 LEAST_REFINED = 128  # rows; with fewer, the last route is quick, and quicker to compile
 _MOST_PASSES = 6
@@ -39,7 +39,7 @@ class _Turned(NamedTuple):
 
 def _measure(u: Array, rows: Array, alive: Array) -> _Turned:
     s = norms(rows, 1) * alive
-    cosines = gram(jnp.ones(rows.shape[1], s.dtype), divide(rows, s[:, None]).T)
+    _, cosines = outer(rows, lambda whole: divide(whole, s[:, None]))
     return _Turned(u, rows, s, cosines - jnp.diag(alive.astype(s.dtype)))
 
 

@@ -8,10 +8,11 @@ from scipy.interpolate import BSpline, make_smoothing_spline
 
 
 def close(got, want, rtol=1e-9):
-    """Assert agreement relative to the largest entry."""
+    """Assert agreement relative to the largest finite entry. An infinity must match exactly, and NaN always fails."""
     got, want = np.asarray(got), np.asarray(want)
     assert got.shape == want.shape
-    np.testing.assert_allclose(got, want, rtol=0, atol=rtol * np.nanmax(np.abs(want)))
+    largest = np.max(np.abs(want), initial=0, where=np.isfinite(want))
+    np.testing.assert_allclose(got, want, rtol=0, atol=rtol * largest, equal_nan=False)
 
 
 def assert_no_tf32(lowered):

@@ -12,22 +12,30 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from .derivatives import moving
+from .platforms import by_platform
 from .rows import map_blocks
 from .tree import shifted
 
 T = TypeVar("T")
 
-CHUNK_NUMBERS = 2**23
+CHUNK_NUMBERS = 2**23  # 64 MB: enough to keep a CPU's products wide
 _CACHED_NUMBERS = 2**20
+_ACCELERATOR_NUMBERS = 2**27  # 1 GB: a step costs microseconds there whatever its size, so steps must be few
 
 
 def map_chunks(function: Callable[..., Any], *stacks: Any, footprint: int, budget: int = CHUNK_NUMBERS) -> Any:
-    """`vmap` in bounded memory, where one call holds `footprint` numbers."""
+    """`vmap` in bounded memory, where one call holds `footprint` numbers. A chunk on a CPU holds `budget`."""
     length = len(jax.tree.leaves(stacks)[0])
-    count = max(1, -(-length // max(1, budget // max(footprint, 1))))
-    if count == length > 1:
-        return lax.map(lambda items: jax.checkpoint(function)(*items), stacks)
-    return map_blocks(jax.vmap(function), stacks, count)
+
+    def chunks(numbers: int) -> int:
+        return max(1, -(-length // max(1, numbers // max(footprint, 1))))
+
+    def run(count: int) -> Any:
+        if count == length > 1:
+            return lax.map(lambda items: jax.checkpoint(function)(*items), stacks)
+        return map_blocks(jax.vmap(function), stacks, count)
+
+    return by_platform(run, cpu=chunks(budget), accelerator=chunks(max(budget, _ACCELERATOR_NUMBERS)))
 
 
 def in_chunks_under_vmap(compute: Callable[[], T], footprint: int) -> T:
@@ -48,7 +56,7 @@ def in_chunks_under_vmap(compute: Callable[[], T], footprint: int) -> T:
 
         # Members that share their largest array make wide products with it. Others do best in a CPU's cache.
         sizes = [math.prod(a.shape[int(is_batched) :]) for a, is_batched in zip(operands, batched[0], strict=True)]
-        apart = batched[0][np.argmax(sizes)] and jax.default_backend() == "cpu"
+        apart = batched[0][np.argmax(sizes)]
         results = map_chunks(one, varying, footprint=footprint, budget=_CACHED_NUMBERS if apart else 8 * CHUNK_NUMBERS)
         return results, [True] * len(results)
 

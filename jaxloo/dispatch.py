@@ -91,7 +91,7 @@ def map_targets(function: Callable[..., Any], smoother: Smoother, *each: Any, fo
 def map_grid(function: Callable[[Array], Any], smoother: Smoother, log_lams: Array, extra: int) -> Any:
     """`function` at each point of a grid. It holds `extra` numbers beyond a fit's."""
     footprint = smoother.footprint + smoother.response.y.size + extra
-    least = BLOCK_NUMBERS if smoother.by_products and jax.default_backend() == "cpu" else CHUNK_NUMBERS
+    least = BLOCK_NUMBERS if smoother.by_products else CHUNK_NUMBERS
     # Beside large data, chunks can grow with it, which keeps their products wide.
     budget = max(least, max(leaf.size for leaf in jax.tree.leaves(smoother)) // 2)
     return in_chunks_under_vmap(

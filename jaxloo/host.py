@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
+from .platforms import on_one_cpu
 from .precision import jit
 from .tree import is_concrete
 
@@ -29,7 +30,7 @@ def holds(rows: Any, *others: Any) -> bool:
     """Whether products with `rows` go to BLAS."""
     if rows.size < _LEAST_NUMBERS or min(rows.shape) < _LEAST_WIDTH or not is_concrete((rows, others)):
         return False
-    return isinstance(rows, Array) and [device.platform for device in rows.devices()] == ["cpu"]
+    return on_one_cpu(rows)
 
 
 def stage(*static: str) -> Callable[[F], F]:

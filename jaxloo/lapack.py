@@ -1,8 +1,8 @@
 """Every factorisation that jaxloo calls, of one matrix, and with no derivative.
 
 On a CPU, jaxlib shares a batch of matrices among its threads and blocks one of them until all are done.
-As many batched calls at once as there are cores therefore deadlock (seen in jaxlib 0.10.2 on two cores).
-With few cores, a batch goes through these functions one matrix at a time.
+As many batched calls at once as there are threads therefore deadlock (seen in jaxlib 0.10.2 on two cores).
+With few threads, a batch goes through these functions one matrix at a time.
 """
 
 import functools
@@ -12,21 +12,36 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
-import psutil
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap
+
+from .platforms import by_platform, cpu_threads
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_process = psutil.Process()
-_FEW_CORES = (len(_process.cpu_affinity()) if hasattr(_process, "cpu_affinity") else psutil.cpu_count()) <= 4
+_FEW_THREADS = 4  # no program of jaxloo's has more factorisations than this ready at once
 
 
 def _safe_in_batches(function: F) -> F:
     @functools.wraps(function)
     def wrapped(*arrays: Any, **options: Any) -> Any:
         one = functools.partial(function, **options)
-        return (sequential_vmap(one) if _FEW_CORES and jax.default_backend() == "cpu" else one)(*arrays)
+        guarded = custom_vmap(one)
+
+        @guarded.def_vmap
+        def _(length: int, batched: list[Any], *arrays: Any) -> tuple[Any, Any]:
+            def member(varying: Any) -> Any:
+                return guarded(*jax.tree.map(lambda shared, a: shared if a is None else a, arrays, varying))
+
+            def run(in_turn: bool) -> Any:
+                if in_turn:
+                    return lax.map(member, jax.tree.map(lambda a, b: a if b else None, arrays, tuple(batched)))
+                return jax.vmap(one, jax.tree.map(lambda b: 0 if b else None, tuple(batched)))(*arrays)
+
+            results = by_platform(run, cpu=cpu_threads() <= _FEW_THREADS, accelerator=False)
+            return results, jax.tree.map(lambda _: True, results)
+
+        return guarded(*arrays)
 
     return wrapped  # type: ignore[return-value]
 

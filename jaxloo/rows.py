@@ -10,23 +10,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from . import host
+from .platforms import by_platform
 from .sharding import on_a_mesh
 from .tree import Tree
 
 T = TypeVar("T")
 
-BLOCK_NUMBERS = 2**19
+BLOCK_NUMBERS = 2**19  # 4 MB, which a CPU's cache holds beside the results
+_ACCELERATOR_BLOCKS = 256  # of those in one block on an accelerator, which wants few, large products
 _PANEL_WIDTH = 100
 
 
-def _block_count(trees: tuple[Any, ...], width: int | None = None, axis: int = 0) -> int:
+def _in_blocks(run: Callable[[int], T], trees: tuple[Any, ...], width: int | None = None, axis: int = 0) -> T:
+    """`run(count)`, for the number of blocks that suits the platform."""
     arrays = jax.tree.leaves(trees)
     n, least = arrays[0].shape[axis], 384 if width is None else 1
     width = width or max(a.size // max(n, 1) for a in arrays)
     count = max(1, n // max(least, BLOCK_NUMBERS // max(width, 1)))
     count = 1 if n * width < 6 * BLOCK_NUMBERS or on_a_mesh(*arrays) else count
-    # Blocks pay on a CPU; a GPU wants few, large products.
-    return count if jax.default_backend() == "cpu" else -(-count // 256)
+    return by_platform(run, cpu=count, accelerator=-(-count // _ACCELERATOR_BLOCKS))
 
 
 def map_rows(function: Callable[..., T], *arrays: Any, width: int | None = None, axis: int = 0) -> T:
@@ -34,7 +36,7 @@ def map_rows(function: Callable[..., T], *arrays: Any, width: int | None = None,
 
     With `axis=-1`, it is the last axis of the arrays and results that is split.
     """
-    return map_blocks(function, arrays, _block_count(arrays, width, axis), axis)
+    return _in_blocks(lambda count: map_blocks(function, arrays, count, axis), arrays, width, axis)
 
 
 def map_blocks(function: Callable[..., T], arrays: tuple[Any, ...], count: int, axis: int = 0) -> T:
@@ -63,7 +65,10 @@ def map_blocks(function: Callable[..., T], arrays: tuple[Any, ...], count: int, 
 
 def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
     """Add up `function(weights, *arrays)` over blocks. Rows of weight zero must add nothing."""
-    count = _block_count((weights, *arrays))
+    return _in_blocks(lambda count: _sum_blocks(function, weights, arrays, count), (weights, *arrays))
+
+
+def _sum_blocks(function: Callable[..., T], weights: Array, arrays: tuple[Array, ...], count: int) -> T:
     if count == 1:
         return function(weights, *arrays)
     size = -(-len(weights) // count)

@@ -38,6 +38,17 @@ def map_chunks(function: Callable[..., Any], *stacks: Any, footprint: int, budge
     return by_platform(run, cpu=chunks(budget), accelerator=chunks(max(budget, _ACCELERATOR_NUMBERS)))
 
 
+@custom_vmap
+def any_in_batch(flags: Array) -> Array:
+    """`jnp.any`, over a caller's batches too. A `cond` on it stays a branch under `vmap`."""
+    return jnp.any(flags)
+
+
+@any_in_batch.def_vmap
+def _(length: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags), False
+
+
 def in_chunks_under_vmap(compute: Callable[[], T], footprint: int) -> T:
     """`compute()`, which holds `footprint` numbers. A caller's `vmap` runs it on part of the batch at a time."""
     jaxpr, shape = jax.make_jaxpr(compute, return_shape=True)()

@@ -20,7 +20,7 @@ Loss = Callable[[Array], Array]
 
 def hat_diag(smoother: Smoother, log_lam: Any = None) -> Array:
     """The leverages hᵢ = Hᵢᵢ, one a row. A row of weight zero has leverage zero."""
-    return evaluate(_hat_diag, smoother, log_lam)
+    return evaluate(_hat_diag, smoother, log_lam, direct=True)
 
 
 def _hat_diag(smoother: Smoother, log_lam: Array, _: None) -> Array:
@@ -29,7 +29,7 @@ def _hat_diag(smoother: Smoother, log_lam: Array, _: None) -> Array:
 
 def df(smoother: Smoother, log_lam: Any = None) -> Array:
     """The effective degrees of freedom, tr H. An intercept counts as one."""
-    return evaluate(_df, smoother, log_lam)
+    return evaluate(_df, smoother, log_lam, direct=True)
 
 
 def _df(smoother: Smoother, log_lam: Array, _: None) -> Array:
@@ -41,7 +41,7 @@ def loo_residuals(smoother: Smoother, log_lam: Any = None) -> Array:
 
     It is NaN where hᵢ = 1. In a row of weight zero it is the prediction error.
     """
-    return evaluate(_loo_residuals, smoother, log_lam)
+    return evaluate(_loo_residuals, smoother, log_lam, direct=True)
 
 
 def _loo_residuals(smoother: Smoother, log_lam: Array, _: None) -> Array:
@@ -67,7 +67,7 @@ def loo(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Ar
     >>> round(float(jl.loo(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
     3.0
     """
-    return evaluate(_loo, smoother, log_lam, read_loss(loss))
+    return evaluate(_loo, smoother, log_lam, read_loss(loss), direct=True)
 
 
 def read_loss(loss: Loss | None) -> Any:
@@ -86,14 +86,14 @@ def _loo(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
 
 def loo_error(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
     """The standard error of `loo`, as the weighted mean of the rows' losses taken to be independent."""
-    return evaluate(_loo_error, smoother, log_lam, read_loss(loss))
+    return evaluate(_loo_error, smoother, log_lam, read_loss(loss), direct=True)
 
 
 def _loo_error(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
     (losses, undefined), w = smoother.at(log_lam).loo_losses(loss), smoother.weights
     shares = w.values / w.total
     error = jnp.sqrt(squares(shares[:, None] * (losses - shares @ losses), 0) * w.count / (w.count - 1))
-    return smoother.shaped(jnp.where(undefined, jnp.inf, error))
+    return smoother.shaped(jnp.where(jnp.any(undefined), jnp.inf, error))
 
 
 def reml(smoother: Smoother, log_lam: Any = None) -> Array:
@@ -122,7 +122,7 @@ def gcv(smoother: Smoother, log_lam: Any = None, gamma: Any = 1.0) -> Array:
     >>> round(float(jl.gcv(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
     2.0
     """
-    return evaluate(_gcv, smoother, log_lam, read_gamma(gamma))
+    return evaluate(_gcv, smoother, log_lam, read_gamma(gamma), direct=True)
 
 
 def read_gamma(gamma: Any) -> Any:
@@ -143,7 +143,7 @@ def _gcv(smoother: Smoother, log_lam: Array, gamma: Array) -> Array:
 def log_lam_range(smoother: Smoother) -> tuple[Array, Array]:
     """(low, high), shaped like log λ: beyond them, each penalty is effectively zero or infinite."""
     check_penalised(smoother, "log_lam_range")
-    return answer(smoother.dtype, lambda: _log_lam_range(smoother))
+    return answer(smoother.dtype, lambda: _log_lam_range(smoother.prepared()))
 
 
 @jit()

@@ -57,9 +57,13 @@ def user_shape(smoother: Smoother, array: Any) -> Any:
     return None if smoother.penalty_shape is None else array[..., 0] if smoother.penalty_shape == () else array
 
 
-def evaluate(function: Function, smoother: Smoother, log_lam: Any, options: Any = None) -> Any:
-    """Call `function(smoother, log_lam, options)`, which expects one λ of shape (k,), as a public function."""
+def evaluate(function: Function, smoother: Smoother, log_lam: Any, options: Any = None, direct: bool = False) -> Any:
+    """Call `function(smoother, log_lam, options)`, which expects one λ of shape (k,), as a public function.
+
+    `direct` is as for `Smoother.prepared`.
+    """
     log_lam = read_log_lam(smoother, log_lam)
+    smoother = smoother.prepared(log_lam, direct and log_lam.ndim == 1)
     return answer(smoother.dtype, lambda: _evaluate(function, smoother, log_lam, options))
 
 

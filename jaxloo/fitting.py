@@ -71,7 +71,7 @@ def fit(smoother: Smoother, log_lam: Any = None) -> Fit:
     >>> print(line.coef.round(6), line.predict([[3]]).round(6))
     [2.] [7.]
     """
-    results = evaluate(_fit, smoother, log_lam)
+    results = evaluate(_fit, smoother, log_lam, direct=True)
     predictor = smoother.predictor()
     return (predictor.fit_type or Fit)(**results, predictor=predictor, one_target=smoother.one_target)
 

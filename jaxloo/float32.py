@@ -4,36 +4,52 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .inputs import Names
+from .linalg import MAX, reduce_together
 from .precision import USE_FLOAT64, eps, jit, prepare
 from .smoother import Weights
 from .tree import is_concrete
 
 _LEAST_STEPS = 1000  # a column must span this many float32 steps, unless it is a modest constant
+_MANY_COLUMNS = 16  # from here separate reductions run faster, since they are vectorised
+_NOISE_MARGIN = 30  # a penalty's root must be this many times a column's rounding, which then moves a score by 1e-3
 
 
 @jit()
-def _flattened(data: Array, weights: Weights) -> Array:
-    data, counted = data.reshape(len(data), -1), weights.counted[:, None]
-    low, high = jnp.min(jnp.where(counted, data, jnp.inf), 0), jnp.max(jnp.where(counted, data, -jnp.inf), 0)
-    size = jnp.maximum(jnp.abs(low), jnp.abs(high))
+def _flattened(data: Array, weights: Weights) -> tuple[Array, Array]:
+    """For each column, the step between its values if it is flattened, else zero; and its range."""
+    data = lax.stop_gradient(data.reshape(len(data), -1))
+    parts = [data, -data, jnp.abs(data - jnp.round(data))]
+    parts = [jnp.where(weights.counted[:, None], part, -jnp.inf) for part in parts] if weights.given else parts
+    few = data.shape[1] < _MANY_COLUMNS
+    high, minus_low, fraction = reduce_together(*((MAX, a) for a in parts)) if few else (jnp.max(a, 0) for a in parts)
+    size, extent = jnp.maximum(high, minus_low), high + minus_low
     # Whole numbers below 2²⁴ are exact, and a constant of that size is taken to be meant.
-    exact = (size < 2**24) & ((high == low) | jnp.all((data == jnp.round(data)) & (size < 2**21) | ~counted, axis=0))
-    return (high - low < _LEAST_STEPS * eps(data) * size) & ~exact
+    exact = (size < 2**24) & ((extent == 0) | (size < 2**21) & (fraction == 0))
+    return jnp.where((extent < _LEAST_STEPS * eps(data) * size) & ~exact, eps(data) * size, 0), extent
+
+
+def narrowing_noise(X: Array, weights: Weights) -> tuple[Array, Array]:
+    """For each column, the √λ that would hide what narrowing did to it, and whether that would hide all of X too."""
+    steps, ranges = _flattened(X, weights)
+    noise = _NOISE_MARGIN * steps
+    return noise * jnp.sqrt(lax.stop_gradient(weights.total)), noise > jnp.max(jnp.where(steps > 0, 0, ranges))
 
 
 def not_flattened(arrays: tuple[Array, ...], weights: Weights) -> Array:
-    return ~jnp.any(jnp.concatenate([_flattened(array, weights) for array in arrays]))
+    """Whether every column is finite, and has kept its digits."""
+    steps, extents = (jnp.concatenate(part) for part in zip(*(_flattened(a, weights) for a in arrays), strict=True))
+    return jnp.all((steps == 0) & jnp.isfinite(extents))
 
 
-def check_not_flattened(arrays: dict[str, Any], weights: Weights, names: Names = None) -> None:
-    """Raise for concrete float32 data. `names` are those of the first array's columns."""
+def check_not_flattened(arrays: dict[str, Any], weights: Weights, names: Names = None, excused: Any = False) -> None:
+    """Raise for concrete float32 data. `names` are those of the first array's columns, and `excused` is a mask."""
     for position, (name, array) in enumerate(arrays.items()):
         if array.dtype != np.float32 or not is_concrete((array, weights)):
             continue
-        for column in np.flatnonzero(prepare(_flattened, array, weights)).tolist():
+        for column in np.flatnonzero(np.where(excused, 0, prepare(_flattened, array, weights)[0])).tolist():
             label = names[column] if names and position == 0 else column
             place = f"Column {label!r} of {name}" if array.ndim == 2 else name
             raise ValueError(

@@ -5,13 +5,16 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from . import lapack
-from .precision import eps, full_precision
+from .precision import eps, full_precision, jit
 from .tree import is_concrete
 
 T = TypeVar("T")
+
+_MOST_PASSES = 24  # of Cholesky QR: enough for a condition number of 1/eps², with every other pass failing
 
 
 def tolerance(array: Any) -> float:
@@ -50,6 +53,27 @@ def squares(matrix: Array, axis: int | None = None) -> Array:
     return jnp.sum(matrix * matrix, axis=axis)
 
 
+Reduction = tuple[Callable[[Array, Array], Array], float]  # an operation and its identity
+SUM: Reduction = (lax.add, 0.0)
+MAX: Reduction = (lax.max, -np.inf)
+LAST: Reduction = (lax.max, -1)  # of row numbers
+
+
+def reduce_together(*terms: tuple[Reduction, Array]) -> list[Array]:
+    """Reduce arrays over their first axis, in order and with no derivative, for checks that need few digits.
+
+    XLA compiles one kernel for them all, where it would compile three for each `jnp.sum` of an expression.
+    """
+    paired = terms if len(terms) > 1 else terms * 2  # it would split up a lone one
+    arrays = lax.stop_gradient(jnp.broadcast_arrays(*(array for _, array in paired)))
+    identities = [np.array(identity, a.dtype) for ((_, identity), _), a in zip(paired, arrays, strict=True)]
+
+    def combine(left: list[Array], right: list[Array]) -> list[Array]:
+        return [operation(a, b) for ((operation, _), _), a, b in zip(paired, left, right, strict=True)]
+
+    return lax.reduce(list(arrays), identities, combine, (0,))[: len(terms)]
+
+
 def norms(matrix: Array, axis: int) -> Array:
     """Euclidean norms whose squares may overflow or underflow."""
     largest = jnp.max(jnp.abs(matrix), axis=axis, keepdims=True, initial=0)
@@ -83,33 +107,51 @@ def cholesky(gram: Array) -> tuple[Array, Array, Array]:
 
 
 def survives_squaring(gram: Array, inverse: Array) -> Array:
+    return squaring_error(gram, inverse) <= tolerance(gram)
+
+
+def squaring_error(gram: Array, inverse: Array) -> Array:
     """Rounding is amplified by the variance inflation factors, which no scaling of columns changes."""
-    inflation = jnp.diagonal(gram) * squares(inverse, 1)
-    return eps(gram) * jnp.sqrt(squares(inflation)) <= tolerance(gram)
+    (total,) = reduce_together((SUM, (diagonal(gram) * squares(inverse, 1)) ** 2))
+    return eps(gram) * jnp.sqrt(total)
+
+
+def diagonal(square: Array) -> Array:
+    """As a strided slice, which unlike `jnp.diagonal` compiles to no code of its own."""
+    return lax.slice(square.ravel(), (0,), (square.size,), (len(square) + 1,))
+
+
+@jit("accuracy")
+def cholesky_qr(stack: Array, accuracy: float) -> tuple[Array, Array, Array, Array]:
+    """Orthonormal W = stack·T, T, log det T, and whether that succeeded, as it does at full column rank.
+
+    Each pass resolves half the digits of what is left, and one whose Gram matrix is singular to rounding is
+    repeated with a shift. Products treat each row alone, so rows may differ vastly in size without pivoting.
+    """
+    size = stack.shape[1]
+
+    def one_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        W, T, log_det_T, (_, shift, passes) = state
+        gram, identity = W.T @ W, jnp.eye(size, dtype=bool)
+        upper, inverse = lapack.cholesky(jnp.where(identity, gram * (1 + shift), gram))
+        error = squaring_error(gram, inverse)
+        failed = ~(error < np.inf)
+        inverse = jnp.where(failed, identity, inverse)
+        log_det_T -= jnp.where(failed, 0, jnp.sum(jnp.log(diagonal(upper))))
+        progress = [~failed & (shift == 0) & (error <= accuracy), failed * (8 * shift + size * eps(W)), passes + 1]
+        return W @ inverse, T @ inverse, log_det_T, jnp.stack(progress)
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        done, shift, passes = state[3]
+        return (done == 0) & (shift < 1) & (passes < _MOST_PASSES)  # only NaN or overflow defeats a shift of 1
+
+    start = stack, jnp.eye(size, dtype=stack.dtype), np.zeros((), stack.dtype), np.zeros(3, stack.dtype)
+    W, T, log_det_T, (done, _, _) = lax.while_loop(unfinished, one_pass, start)
+    return W, T, log_det_T, done == 1
 
 
 def graded_basis(matrix: Array) -> tuple[Array, Array, Array]:
-    """Orthonormal Q = matrix·T, T and log|det T|, accurate even if the rows differ vastly in size.
-
-    Each pass scales and rotates the columns, which resolves half the digits of what is left. Products
-    treat each row alone, so no pivoting is needed, which a GPU would leave to the host.
-    """
-
-    def rotate(state: Any) -> Any:
-        Q, T, log_determinant, _, passes = state
-        length = norms(Q, 0)
-        values, vectors = lapack.eigh((Q / length).T @ (Q / length))
-        spread = jnp.sqrt(jnp.maximum(values, eps(Q)))
-        step = vectors / length[:, None] / spread
-        return (
-            Q @ step,
-            T @ step,
-            log_determinant - jnp.sum(jnp.log(length) + jnp.log(spread)),
-            values[0] < 0.01,
-            passes + 1,
-        )
-
-    identity, zero = jnp.eye(matrix.shape[1], dtype=matrix.dtype), jnp.zeros((), matrix.dtype)
-    start = (matrix, identity, zero, jnp.array(True), jnp.int32(0))
-    Q, T, log_determinant, unfinished, _ = lax.while_loop(lambda state: state[3] & (state[4] < 12), rotate, start)
-    return jnp.where(unfinished, jnp.nan, Q), T, log_determinant
+    """The same to `tolerance`, for columns of any size. A failure gives NaN."""
+    length = norms(matrix, 0)
+    W, T, log_det_T, done = cholesky_qr(matrix / length, tolerance(matrix))
+    return jnp.where(done, W, jnp.nan), T / length[:, None], log_det_T - jnp.sum(jnp.log(length))

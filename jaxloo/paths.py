@@ -26,6 +26,8 @@ def path(smoother: Smoother, log_lams: Any, criterion: Criterion = gcv, **keywor
     """Evaluate a criterion at each of `log_lams`, in bounded memory. Keywords go to the criterion."""
     check_penalised(smoother, "path")
     log_lams = read_log_lam(smoother, log_lams, "log_lams", grid=True)
+    # A user's criterion may look at any λ.
+    smoother = smoother.prepared(log_lams if criterion in (loo, loo_error, gcv) else None)
     objective = read_objective(smoother, criterion, keywords)
     scores = smoother.loo_along(log_lams) if criterion is loo and keywords in ({}, {"loss": None}) else None
     return answer(smoother.dtype, lambda: _path(smoother, log_lams, objective, scores))

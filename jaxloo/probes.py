@@ -219,6 +219,7 @@ def hutchinson(smoother: Smoother, *, key: Array, probes: int = 64) -> Smoother:
     check_smoother(smoother)
     if isinstance(smoother, Probed):
         raise TypeError("smoother already estimates its leverages; pass the exact one.")
+    smoother = smoother.prepared()
     return probed(smoother, prepare(_respond_to_probes, smoother, key, count=read_probes(key, probes)))
 
 
@@ -230,7 +231,7 @@ def _respond_to_probes(smoother: Smoother, key: Array, count: int) -> Response:
 def probe_error(smoother: Smoother, log_lam: Any = None, criterion: Criterion = gcv, **keywords: Any) -> Array:
     """The standard error that the random probes put on a score. It is 0 for an exact smoother."""
     log_lam, objective = read_log_lam(smoother, log_lam), read_objective(smoother, criterion, keywords)
-    return answer(smoother.dtype, lambda: _probe_error(smoother, log_lam, objective))
+    return answer(smoother.dtype, lambda: _probe_error(smoother.prepared(), log_lam, objective))
 
 
 @jit()

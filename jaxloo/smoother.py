@@ -26,6 +26,10 @@ class Weights(Tree):
     def counted(self) -> Array:
         return self.values > 0
 
+    @property
+    def valid(self) -> Array:
+        return jnp.isfinite(self.total) & (self.total > 0)
+
 
 class Response(Tree):
     """Everything that depends on y. Each leaf ends in a targets axis, so targets can be split apart."""
@@ -130,14 +134,15 @@ class Hat(Tree):
         return jnp.where(defined, complements, 1)[:, None], ~defined & self.weights.counted
 
     def loo_losses(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """loss(r) for the LOO residuals, (n, targets), and whether any of them is undefined."""
+        """loss(r) for the LOO residuals, (n, targets), and the rows where it is undefined."""
         r, undefined = self.loo_residuals()
-        return loss(r / self.loo_inflation() ** 0.5), jnp.any(undefined)
+        return loss(r / self.loo_inflation() ** 0.5), undefined
 
     def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """The same, summed over the rows with their weights."""
+        """The same, summed over the rows with their weights, and whether that is undefined."""
         losses, undefined = self.loo_losses(loss)
-        return weighted_total(self.weights.values, losses), undefined
+        total = weighted_total(self.weights.values, jnp.where(undefined[:, None], jnp.inf, losses))
+        return total, total == jnp.inf
 
     def residuals_twice(self, smoother: "Smoother") -> Array:
         """(I − H)²y."""
@@ -192,6 +197,17 @@ class Smoother(Tree):
     def at(self, log_lam: Array) -> Hat:
         """H at `log_lam`, which has shape (k,) here, whatever the user's shape."""
         raise NotImplementedError
+
+    def prepared(self, log_lams: Any = None, direct: bool = False) -> "Smoother":
+        """The form in which to evaluate these log λ, or any. Every public function calls this first.
+
+        `direct` says that there is one λ, and that only residuals, leverages and coefficients are asked for.
+        """
+        return self
+
+    def log_lam_floor(self) -> Array | float:
+        """Below this, the float type's rounding would show in the fit."""
+        return -jnp.inf
 
     def log_lam_range(self) -> tuple[Array, Array]:
         """Finite (low, high), each (k,)."""
@@ -288,5 +304,5 @@ def observe(y: Array, weights: Weights) -> tuple[Response, Array]:
     if weights.given:
         missing = ~jnp.isfinite(y) & ~weights.counted[:, None]
         y = jnp.where(missing, 0, y)
-    valid = jnp.all(jnp.isfinite(y)) & jnp.isfinite(weights.total) & (weights.total > 0)
+    valid = jnp.all(jnp.isfinite(y)) & weights.valid
     return Response(y=y, missing=missing), valid

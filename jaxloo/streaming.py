@@ -201,6 +201,7 @@ def _from_factor(
         if penalties is None
         else penalized(X, y, penalties, intercept=False)
     )
+    small = small.prepared()
     assert isinstance(small, Projected) and isinstance(small.model, Linear)
     basis, summary = small.basis, small.response.summary
     outside_df = np.float64(max(float(basis.outside_df) + count - len(X) - intercept, 0))

@@ -1,7 +1,7 @@
-"""Singular values to their own relative accuracy, however the columns are scaled. Three routes, fastest first.
+"""Singular values to their own relative accuracy, however the columns are scaled.
 
-The first two turn the matrix from the left until its rows are orthogonal. That treats each column alone, and
-the cosines between the rows show when it is done.
+The matrix is rotated from the left until its rows are orthogonal. That treats each column alone, and the cosines
+between the rows show when it is done. It takes only products and `eigh`, which a GPU runs on a whole batch at once.
 """
 
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from .linalg import divide, norms, repair_if, tolerance
 from .precision import eps, jit
 from .rows import outer
 
-LEAST_REFINED = 128  # rows; with fewer, the last route is quick, and quicker to compile
-_MOST_PASSES = 6
+_LEAST_SPLIT = 128  # rows; with fewer, a smaller `eigh` saves less than it costs to compile
+_MOST_PASSES = 256  # each resolves three decades or more, and float64 spans 600
 
 Svd = tuple[Array, Array, Array]  # U, s and Vᵀ
 
@@ -67,40 +67,41 @@ def _angles(found: _Turned) -> tuple[Array, Array]:
 
 
 @jit()
-def refined(svd: Svd, alive: Array) -> tuple[Svd, Array]:
-    """The same for u·diag(s)·vt, whose u is orthonormal, after more turns. Each resolves about three decades."""
-    u, s, vt = svd
-    alive, few = alive[: len(s)], -(-len(s) // 3)
+def refined(u: Array, rows: Array, alive: Array, noise: Array | float = 0.0) -> tuple[Svd, Array]:
+    """The same for u·rows, whose u is orthonormal, after more turns. A row no longer than `noise` counts as zero."""
+    alive, few = alive[: len(rows)], -(-len(rows) // 3)
+
+    def measure(u: Array, rows: Array) -> _Turned:
+        return _measure(u, rows, alive & (norms(rows, 1) > noise))
 
     def by_small_angles(found: _Turned) -> _Turned:
         angles, _ = _angles(found)
-        return _measure(found.u + found.u @ angles.T, found.rows + angles @ found.rows, alive)
+        return measure(found.u + found.u @ angles.T, found.rows + angles @ found.rows)
 
     def by_large_angles(found: _Turned, unresolved: Array, most: int) -> _Turned:
         some = jnp.argsort(~unresolved, stable=True)[:most]
         s = jnp.where(unresolved, found.s, 0)[some]
-        s /= jnp.max(s)
+        s = divide(s, jnp.max(s))
         turn = _eigenvectors(s[:, None] * found.cosines[some][:, some] * s + jnp.diag(s**2), unresolved[some])
         u, rows = found.u.at[:, some].set(found.u[:, some] @ turn), found.rows.at[some].set(turn.T @ found.rows[some])
-        return _measure(u, rows, alive)
+        return measure(u, rows)
 
     def step(state: tuple[_Turned, Array]) -> tuple[_Turned, Array]:
         found = by_small_angles(state[0])
         _, unresolved = _angles(found)
+        if len(rows) < _LEAST_SPLIT:
+            return by_large_angles(found, unresolved, len(rows)), state[1] + 1
         left = jnp.sum(unresolved) * (found.excess > 1)
         found = repair_if((left > 0) & (left <= few), lambda: by_large_angles(found, unresolved, few), found)
-        return repair_if(left > few, lambda: by_large_angles(found, unresolved, len(s)), found), state[1] + 1
+        return repair_if(left > few, lambda: by_large_angles(found, unresolved, len(rows)), found), state[1] + 1
 
-    start = _measure(u, s[:, None] * vt, alive), jnp.int32(0)
+    start = measure(u, rows), jnp.int32(0)
     return lax.while_loop(lambda state: (state[0].excess > 1) & (state[1] < _MOST_PASSES), step, start)[0].result()
 
 
 @jit()
-def graded_svd(matrix: Array) -> Svd:
-    """For any matrix. Its plane rotations are slow beside products."""
-    order = jnp.argsort(-norms(matrix, 0))
-    q, upper = lapack.qr(matrix[:, order])
-    z, lower = lapack.qr(upper.T)
-    # Divide and conquer, the default, is accurate only relative to the largest singular value.
-    v, s, ut = lapack.svd(lower, algorithm=lax.linalg.SvdAlgorithm.QR)
-    return q @ ut.T, s, (z @ v).T[:, jnp.argsort(order)]
+def finished(svd: Svd, alive: Array) -> Svd:
+    """From the result of `svd_by_eigh`. A failure gives NaN."""
+    u, s, vt = svd
+    (u, s, vt), accurate = refined(u, s[:, None] * vt, alive)
+    return jnp.where(accurate, u, jnp.nan), s, vt

@@ -18,7 +18,10 @@ class Tree:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
-        jax.tree_util.register_dataclass(cls)
+        if "tree_flatten" in vars(cls):
+            jax.tree_util.register_pytree_node_class(cls)
+        else:
+            jax.tree_util.register_dataclass(cls)
 
     def __getstate__(self) -> dict[str, Any]:
         # With x64 off, JAX would narrow its own float64 arrays when they are unpickled.

@@ -6,8 +6,8 @@ import pytest
 from oracles import by_qr, close
 
 import jaxloo as jl
-from jaxloo.dense import factorise, orthonormal
-from jaxloo.svd import refined, svd_by_eigh
+from jaxloo.dense import orthonormal
+from jaxloo.svd import finished, svd_by_eigh
 
 random = np.random.default_rng(0)
 TALL, WIDE = (400, 130), (131, 300)
@@ -30,7 +30,6 @@ def graded(kind, shape):
 
 @pytest.fixture
 def no_slow_routes(monkeypatch):
-    monkeypatch.delattr(factorise, "graded_svd")
     monkeypatch.delattr(orthonormal, "_wide_qr")
 
 
@@ -80,7 +79,7 @@ def test_each_singular_value_keeps_its_digits(dtype, decades, tolerance):
     columns = np.pad(np.linalg.qr(random.normal(size=(132, 132)))[0] * lengths, (0, 3))
     matrix = columns[:, random.permutation(135)].astype(dtype)
     rough, enough = jax.jit(svd_by_eigh)(matrix, alive)
-    (u, s, _), accurate = refined(rough, alive)
-    assert accurate and not enough
+    u, s, _ = finished(rough, alive)
+    assert not enough
     np.testing.assert_allclose(np.sort(s[:132])[::-1], lengths, tolerance)
     close(u.T @ u, np.eye(135), tolerance)

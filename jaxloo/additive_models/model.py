@@ -200,7 +200,7 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
 
     blocks, shape = read_penalties(penalty_list, width, None) if penalty_list else ((), ())
     penalties = analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1))
-    smoother = regression(X, y, weights, True, penalties, (), shape, None, dtype)
+    smoother = regression(X, y, weights, True, penalties, (), shape if blocks else None, None, dtype)
     assert isinstance(smoother.model, Linear)
     predictor = AdditivePredictor(
         design=design,
@@ -213,7 +213,7 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
     spans = [np.arange(width, dtype=np.int32)[penalty.columns] for penalty in penalty_list] or [np.arange(0)]
     supports = np.repeat(np.arange(len(spans), dtype=np.int32), list(map(len, spans))), np.concatenate(spans)
     model = Additive(**{**vars(smoother.model), "supports": supports}, terms=predictor)
-    return smoother.replace(model=model, penalty_shape=shape if blocks else None, penalty_names=penalty_names)
+    return smoother.replace(model=model, penalty_names=penalty_names)
 
 
 @jit("layouts")

@@ -11,7 +11,7 @@ from ..tree import Tree
 from .orthonormal import centre_of
 
 _DEAR_PASS = 2**22  # multiplications
-_DELICATE = 0.02  # below this, 1 − h is not found by subtraction
+DELICATE = 0.02  # below this, 1 − h is not found by subtraction
 
 
 class Projection(Tree):
@@ -34,6 +34,7 @@ class Basis(Tree):
     outside: Array  # (n,): 1 − h at λ = 0
     outside_df: Array  # their sum over the counted rows
     pinned: Array  # (n,): rows with h = 1 at every λ
+    rounding: Array  # the eps of the type that it was computed in
 
     @property
     def width(self) -> int:
@@ -62,7 +63,7 @@ class Basis(Tree):
         else:
             small = jnp.any(w @ first[0] ** 2 < 0.01 * (squares(first[1], 0) + squares(first[2], 0)))
             outside, z_free, z = lax.cond(
-                small | jnp.any(self.outside < _DELICATE), remove_span, lambda state: state, first
+                small | jnp.any(self.outside < DELICATE), remove_span, lambda state: state, first
             )
         outside = jnp.where(self.outside[:, None] > 0, outside, 0)
         return Projection(
@@ -105,7 +106,7 @@ def _spanned_by(
     outside_df = weights.count - free_df - jnp.sum(alive).astype(w.dtype)
     shrinkable = w * squares(penalised, 1)
     outside = jnp.where((outside_df > 0) | (w == 0), 1 - w * squares(free, 1) - shrinkable, 0)
-    pinned = (outside < _DELICATE) & (shrinkable < negligible(w))
+    pinned = (outside < DELICATE) & (shrinkable < negligible(w))
     basis = Basis(
         free=free,
         penalised=penalised[:0],
@@ -114,8 +115,9 @@ def _spanned_by(
         outside=outside,
         outside_df=outside_df,
         pinned=pinned,
+        rounding=jnp.array(eps(w), w.dtype),
     )
-    return basis, (outside_df > 0) & jnp.any(outside < _DELICATE)
+    return basis, (outside_df > 0) & jnp.any(outside < DELICATE)
 
 
 def with_exact_outside(basis: Basis, delicate: Array, weights: Weights) -> Basis:
@@ -139,5 +141,5 @@ def _exact_outside(basis: Basis, w: Array) -> tuple[Array, Array]:
         found, done = jnp.sum(jnp.where(chosen & (value >= negligible(w)), value, 0), axis=1), jnp.any(chosen, axis=1)
         return jnp.where(done, found, outside), pending & ~done
 
-    outside, _ = lax.while_loop(lambda state: jnp.any(state[1]), step, (basis.outside, basis.outside < _DELICATE))
+    outside, _ = lax.while_loop(lambda state: jnp.any(state[1]), step, (basis.outside, basis.outside < DELICATE))
     return outside, basis.pinned & (outside == 0)

@@ -1,29 +1,37 @@
 """Leaving out a set D of rows: their errors r solve (I − H)_DD·r = e_D."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ..folds import take
 from ..linalg import divide, eliminate, solve
 from ..precision import eps
 
 _TINY_BLOCK = 8
+_FAILED = 1e-3  # a relative rounding beyond which a block's solution is useless
 
 
-def solve_block(hat: Any, rows: Array, e: Array) -> tuple[Array, Array]:
-    """r, and whether the other rows leave it undetermined. `hat` is a `ProjectedHat`."""
+class Block(NamedTuple):
+    errors: Array  # zero if it failed
+    failed: Array
+    doubtful: Array  # whether rounding may have taken half the digits
+
+
+def solve_block(hat: Any, rows: Array, e: Array) -> Block:
+    """`hat` is a `ProjectedHat`."""
     basis, root_w = hat.basis, jnp.sqrt(take(hat.weights.values, rows))[:, None]
     free, penalised = root_w * take(basis.free, rows), root_w * take(basis.penalised, rows)
     Q = jnp.concatenate([free, penalised], axis=1)
     if len(rows) > basis.width:
         # Woodbury's identity trades the block for a system the size of the basis.
         gram_H = hat.kept(Q.T @ Q).T
-        solution, singular = _solve(solve, jnp.eye(len(gram_H), dtype=e.dtype) - gram_H, Q.T @ (root_w * e))
-        return e + take(basis.whole, rows) @ hat.kept(solution), singular
+        solution, rounding = _solve(solve, jnp.eye(len(gram_H), dtype=e.dtype) - gram_H, Q.T @ (root_w * e))
+        errors = e + take(basis.whole, rows) @ hat.kept(solution)
+        return Block(errors, ~(rounding < _FAILED), ~(rounding < eps(e) ** 0.5))
 
     outside = jnp.where(root_w[:, 0] > 0, take(basis.outside, rows), 1)
     # Rows that lie in the span have no outside part, and rounding must not give them one.
@@ -31,13 +39,16 @@ def solve_block(hat: Any, rows: Array, e: Array) -> tuple[Array, Array]:
     block = beyond + penalised @ hat.shrinkage.removed(penalised.T)
     size = jnp.sqrt(jnp.maximum(jnp.diagonal(block), 0))[:, None]
     method = eliminate if len(rows) <= _TINY_BLOCK else solve
-    solution, singular = _solve(method, divide(block, size * size.T), divide(root_w * e, size))
-    return divide(solution, size * root_w), singular | jnp.any(take(basis.pinned, rows))
+    solution, rounding = _solve(method, divide(block, size * size.T), divide(root_w * e, size))
+    # Scaling hides a tiny 1 − h, which feels the rounding of the basis in every direction that is shrunk.
+    reach = jnp.minimum(hat.shrinkage.removed_trace() + jnp.max(take(basis.outside, rows) * (root_w[:, 0] > 0)), 1)
+    worst = jnp.maximum(rounding, rounding * reach / jnp.min(size) ** 2 / basis.width)
+    return Block(divide(solution, size * root_w), ~(rounding < _FAILED), ~(worst < eps(e) ** 0.5))
 
 
 def _solve(method: Callable[[Array, Array], Array], matrix: Array, right: Array) -> tuple[Array, Array]:
-    """The solution, and whether the matrix is singular, which shows in what it does to an arbitrary vector."""
+    """The solution, and its relative rounding, which shows in what the inverse does to an arbitrary vector."""
     arbitrary = np.random.default_rng(0).normal(size=(len(matrix), 2)).astype(matrix.dtype)
     solution = method(matrix, jnp.concatenate([arbitrary, right], axis=1))
-    singular = ~(jnp.max(jnp.abs(solution[:, :2])) < eps(matrix) ** -0.65)
-    return jnp.where(singular, 0, solution[:, 2:]), singular
+    rounding = eps(matrix) * jnp.max(jnp.abs(lax.stop_gradient(solution[:, :2])))
+    return jnp.where(rounding < _FAILED, solution[:, 2:], 0), rounding

@@ -4,16 +4,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .. import host, lapack
-from ..linalg import divide
+from ..linalg import divide, repair_if
 from ..precision import jit
 from ..smoother import Weights
 
+_SMALL_EIGENVALUE = 0.01  # of the largest: a norm this small rounds about as finely as the entries do
 
-@host.stage("intercept")
-def decompose(kernel: Array, weights: Weights, intercept: bool) -> tuple[Array, Array, Array]:
+
+@host.stage("intercept", "graded")
+def decompose(kernel: Array, weights: Weights, intercept: bool, graded: bool = False) -> tuple[Array, Array, Array]:
     """Eigenvalues of the weighted kernel beside the intercept, their unweighted basis, and which are alive."""
     matrix = _weighted(kernel, weights, intercept)
-    values, vectors = (host.eigh if host.holds(matrix) else lapack.eigh)(matrix)
+    values, vectors = (graded_eigh if graded else _eigh)(matrix)
     return values, *_unweighted(vectors, weights, intercept)
 
 
@@ -36,3 +38,24 @@ def _weighted(kernel: Array, weights: Weights, intercept: bool) -> Array:
 def _unweighted(vectors: Array, weights: Weights, intercept: bool) -> tuple[Array, Array]:
     alive = jnp.arange(len(vectors)) >= len(vectors) - weights.count + intercept
     return divide(vectors * alive, jnp.sqrt(weights.values)[:, None]), alive
+
+
+def _eigh(matrix: Array) -> tuple[Array, Array]:
+    return (host.eigh if host.holds(matrix) else lapack.eigh)(matrix)
+
+
+def graded_eigh(matrix: Array) -> tuple[Array, Array]:
+    """`eigh`, which in float32 is made as accurate as the entries are, and not just relative to the norm."""
+    values, vectors = _eigh(matrix)
+    if matrix.dtype == jnp.float64:
+        return values, vectors
+    small = values < _SMALL_EIGENVALUE * values[-1]
+
+    def of_small_block() -> tuple[Array, Array]:
+        # The others keep their order and their vectors, but shrink so as to add no rounding.
+        shrunk = _SMALL_EIGENVALUE * values[-1] * jnp.linspace(2, 3, len(values), dtype=values.dtype)
+        block = jnp.where(jnp.outer(small, small), vectors.T @ (matrix @ vectors), jnp.diag(shrunk))
+        better, rotation = lapack.eigh(block)
+        return jnp.where(small, better, values), vectors @ rotation
+
+    return repair_if(jnp.any(small) & (values[-1] > 0), of_small_block, (values, vectors))

@@ -6,6 +6,7 @@ Each stage is compiled alone. On concrete data a careful route is then compiled 
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..host import stage
@@ -13,8 +14,9 @@ from ..linalg import norms, repair_if
 from ..precision import cast, jit
 from ..rows import times
 from ..smoother import Weights
-from ..svd import LEAST_REFINED, graded_svd, refined, svd_by_eigh
+from ..svd import finished, svd_by_eigh
 from ..tree import Tree
+from . import wide
 from .basis import Basis, spanned_by, with_exact_outside
 from .engine import Engine
 from .orthonormal import Centre, Orthonormal, orthonormalise
@@ -22,7 +24,6 @@ from .penalties import Penalties
 from .reduced import reduced
 from .spectral import spectral_from_svd
 from .standard_form import Coefficients, StandardForm, standard_form
-from .wide import wide_ridge
 
 
 class Factorisation(Tree):
@@ -31,50 +32,83 @@ class Factorisation(Tree):
     coefficients: Coefficients
     centre: Centre
     condition: Array  # 1 if the fast route was accurate
+    free_condition: Array  # the same for the unpenalised directions alone
+    noise: Array  # as in `Orthonormal`
 
 
 def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool, widen: bool = False) -> Factorisation:
     """With `widen`, for concrete data, whatever the fast route cannot do in X's type is done in float64."""
-
-    def in_float64() -> Factorisation:
-        return factorise(*cast((X, weights, penalties), jnp.float64), intercept)
-
-    def general() -> Factorisation:
-        found = orthonormalise(X, weights.values, intercept, fast_only=widen)
-        return in_float64() if found is None else _from_qr(*found, weights, cast(penalties, X.dtype), intercept)
-
-    if X.shape[1] >= X.shape[0] and penalties.owners.count == 1 and penalties.penalised is None:
-        centre, basis, engine, delicate = wide_ridge(X, weights, intercept, fast_only=widen)
-        found = Factorisation(
-            basis=basis, engine=engine, coefficients=Coefficients(), centre=centre, condition=jnp.ones((), X.dtype)
-        )
-        return repair_if(delicate, in_float64 if widen else lambda: _as_wide(general()), found)
-    return general()
+    found: Factorisation | None
+    if is_wide_ridge(X, penalties):
+        found, delicate, _ = rough_wide(X, weights, intercept)
+        found = None if widen and delicate else refine_wide(found, delicate, X, weights, penalties, intercept)
+    else:
+        found = _by_qr(X, weights, penalties, intercept, fast_only=widen)
+    return found or factorise(*cast((X, weights, penalties), jnp.float64), intercept)
 
 
-def _from_qr(
-    centre: Centre, rows: Array, qr: Orthonormal, weights: Weights, penalties: Penalties, intercept: bool
+def is_wide_ridge(X: Array, penalties: Penalties) -> bool:
+    return X.shape[1] >= X.shape[0] and penalties.owners.count == 1 and penalties.penalised is None
+
+
+def rough_wide(X: Array, weights: Weights, intercept: bool) -> tuple[Factorisation, Array, Array]:
+    """Also whether it needs `refine_wide` for some λ, and a log λ above which it does not."""
+    centre, (basis, engine, delicate), least = wide.by_eigh(X, weights, intercept)
+    found = Factorisation(
+        basis=basis,
+        engine=engine,
+        coefficients=Coefficients(),
+        centre=centre,
+        condition=np.ones((), X.dtype),
+        free_condition=np.ones((), X.dtype),
+        noise=np.zeros(X.shape[1], X.dtype),
+    )
+    return found, delicate, least
+
+
+def refine_wide(
+    found: Factorisation, delicate: Array, X: Array, weights: Weights, penalties: Penalties, intercept: bool
 ) -> Factorisation:
-    form, svd, graded = _small_problem(qr, penalties)
+    # Rotated rows show no rank below their own tolerance, so in float32 they could not tell where its floor is.
+    if len(X) >= wide.LEAST_TURNED and X.dtype == np.float64:
+        rough = found.basis, found.engine, delicate
+        basis, engine, delicate = repair_if(delicate, lambda: wide.by_turned_rows(rough, weights, intercept), rough)
+        found = found.replace(basis=basis, engine=engine)
+    return repair_if(delicate, lambda: _as_wide(_by_qr(X, weights, penalties, intercept)), found)
+
+
+def _by_qr(
+    X: Array, weights: Weights, penalties: Penalties, intercept: bool, fast_only: bool = False
+) -> Factorisation | None:
+    if (orthonormal := orthonormalise(X, weights.values, intercept, fast_only)) is None:
+        return None
+    (centre, rows, qr), penalties = orthonormal, cast(penalties, X.dtype)
+    form, svd, graded, free_condition = _small_problem(qr, penalties)
     if svd is not None:
-        if min(form.R.shape) >= LEAST_REFINED:
-            svd, accurate = repair_if(graded, lambda: refined(svd, form.alive), (svd, ~graded))
-            graded = ~accurate
-        svd = repair_if(graded, lambda: graded_svd(form.R), svd)
+        svd = repair_if(graded, lambda: finished(svd, form.alive), svd)
     basis, engine, delicate = _assemble(rows, weights, penalties, qr, form, svd, intercept)
-    basis = with_exact_outside(basis, delicate, weights)
+    if fast_only and delicate:
+        return None
     return Factorisation(
-        basis=basis, engine=engine, coefficients=form.coefficients, centre=centre, condition=qr.condition
+        basis=with_exact_outside(basis, delicate, weights),
+        engine=engine,
+        coefficients=form.coefficients,
+        centre=centre,
+        condition=qr.condition,
+        free_condition=free_condition,
+        noise=qr.noise,
     )
 
 
 @jit()
-def _small_problem(qr: Orthonormal, penalties: Penalties) -> tuple[StandardForm, Any, Any]:
+def _small_problem(qr: Orthonormal, penalties: Penalties) -> tuple[StandardForm, Any, Any, Array]:
     form = standard_form(qr, penalties)
+    free = jnp.zeros_like(qr.R.T[:, :0]) if form.coefficients.free is None else form.coefficients.free
+    free_condition = jnp.minimum(qr.condition, norms((norms(qr.R, 0)[:, None] * free).ravel(), 0))
     if penalties.owners.count > 1 and form.R.size:
-        return form, None, None
+        return form, None, None, free_condition
     svd, accurate = svd_by_eigh(form.R, form.alive)
-    return form, svd, ~accurate & jnp.all(jnp.isfinite(form.R))
+    return form, svd, ~accurate & jnp.all(jnp.isfinite(form.R)), free_condition
 
 
 @stage("intercept")

@@ -10,11 +10,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from ..folds import Folds, take
+from ..folds import take
 from ..linalg import solve
 from ..smoother import Hat, Predictor, Response, Smoother
 from ..tree import shifted
-from .blocks import solve_block
+from .blocks import Block, solve_block
 from .projected import Projected, ProjectedHat
 
 
@@ -116,11 +116,11 @@ class FirstOrderHat(ProjectedHat):
         N = self.shrinkage.removed(jnp.eye(len(alive), dtype=B.dtype)) + jnp.diag(~alive)
         return value - jnp.trace(solve(N, change)), contrasts
 
-    def fold_residuals(self, folds: Folds) -> tuple[Array, Array]:
+    def block_solver(self) -> tuple[Callable[[Array], Block], int]:
         e, moved = self.exact.residuals(), self.residuals()
 
-        def fold(rows: Array) -> tuple[Array, Array]:
-            r, _ = solve_block(self.exact, rows, take(e, rows))
+        def fold(rows: Array) -> Block:
+            r = solve_block(self.exact, rows, take(e, rows)).errors
             return solve_block(self.exact, rows, take(moved, rows) + self._change_of_H(r, rows))
 
-        return folds.each(fold, 3 * self.basis.width)
+        return fold, 3 * self.basis.width

@@ -7,24 +7,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .. import inputs, lapack
+from .. import inputs
 from ..float32 import check_not_flattened
 from ..host import stage
-from ..linalg import divide, norms, repair_if
+from ..linalg import divide, negligible, norms, repair_if, squares
 from ..precision import cast, eps, jit, prepare
 from ..smoother import Response, Smoother, Weights, WithCoefficients, observe, weigh
-from ..svd import graded_svd
+from ..svd import finished, svd_by_eigh
 from ..tree import Tree, is_concrete, static
 from .basis import Basis, spanned_by
-from .dual import decompose
+from .dual import decompose, graded_eigh
 from .engine import Engine
 from .first_order import FirstOrderHat
+from .floor import Floor
 from .penalties import Owners, owners_of
 from .projected import Model, Projected, ProjectedHat
 from .reduced import reduced
 from .spectral import Filter, spectral
 
 _EVEN_WEIGHTS = 1e4  # beyond this ratio, the weighted kernel's small eigenvalues need the careful route
+# How many times a kernel's rounding λ must be:
+_FLOAT64_MARGIN = 1e4  # for a search to see four digits of the score
+_NARROW_MARGIN = 30  # the same for float32 entries, which round far more finely than the largest eigenvalue
+_FLOAT32_MARGIN = 700  # for a score computed in float32 to be within 1e-3, as measured
 
 
 class KernelPredictor(WithCoefficients):
@@ -85,16 +90,6 @@ class Kernels(Model):
 
 
 class KernelSmoother(Projected):
-    floor: Array  # (k,): below this log λ, rounding in the kernel shows in the fit
-    strict: bool = static()  # whether the kernel was decomposed in float32, so that it shows too much
-
-    def at(self, log_lam: Array) -> ProjectedHat:
-        return super().at(jnp.where(jnp.any(log_lam < self.floor - 1e-3), jnp.nan, log_lam) if self.strict else log_lam)
-
-    def log_lam_range(self) -> tuple[Array, Array]:
-        low, high = super().log_lam_range()
-        return jnp.maximum(low, self.floor), high
-
     @property
     def scan_points(self) -> int:
         return 64
@@ -143,8 +138,7 @@ def kernel_ridge(K: Any, y: Any, *, weights: Any = None, intercept: bool = False
         raise ValueError("K is not symmetric; pass the kernel between the training rows and themselves.")
     if is_concrete(faults) and faults["indefinite"]:
         raise ValueError("K is not positive semi-definite, so it is not a kernel; check its formula.")
-    strict = found.ratio.dtype == np.float32
-    if dtype == np.float32 and not strict:
+    if dtype != found.ratio.dtype == np.float64:
         found, response, floor = (prepare(cast, part, dtype=dtype) for part in (found, response, floor))
     return KernelSmoother(
         weights=row_weights,
@@ -157,7 +151,6 @@ def kernel_ridge(K: Any, y: Any, *, weights: Any = None, intercept: bool = False
         model=Kernels(K=kernels),
         intercept=intercept,
         floor=floor,
-        strict=strict,
     )
 
 
@@ -170,8 +163,13 @@ def _decompose(K: Array, weights: Weights, owners: Owners, intercept: bool) -> D
     return repair_if(uneven, lambda: _from_roots(K, weights, owners, intercept), found) if weights.given else found
 
 
-def _visible(values: Array) -> Array:
-    return jnp.where(values > 4 * eps(values) * values[..., -1:], values, 0)
+def _visible(values: Array, size: Array) -> Array:
+    """Eigenvalues, with those that are rounding set to zero."""
+    rounding = 4 * eps(values) * size
+    if values.dtype == jnp.float32:
+        # `graded_eigh` does better. Rounding raises eigenvalues as far as it lowers them, so the lowest shows how far.
+        rounding = jnp.minimum(rounding, -jnp.min(values, axis=-1, keepdims=True, initial=0))
+    return jnp.where(values > rounding, values, 0)
 
 
 def _one_penalty(
@@ -185,7 +183,7 @@ def _one_penalty(
 @stage("intercept")
 def _one_kernel(K: Array, weights: Weights, intercept: bool) -> tuple[Decomposition, Array]:
     K = K.reshape(K.shape[-2:])
-    return _from_spectrum(K, decompose(K, weights, intercept), weights, intercept)
+    return _from_spectrum(K, decompose(K, weights, intercept, graded=True), weights, intercept)
 
 
 @jit("intercept")
@@ -196,44 +194,65 @@ def _from_spectrum(
     # Removing the intercept leaves rounding the size of the whole kernel.
     size = jnp.maximum(s2[-1:], w @ K @ w / weights.total)
     ratio = divide(jnp.min(jnp.where(alive, s2, size)), size, otherwise=0.0) - (jnp.min(jnp.diagonal(K)) < 0)
-    found = _one_penalty(jnp.where(s2 > 4 * eps(K) * size, s2, 0), penalised, alive, weights, intercept, ratio)
+    found = _one_penalty(_visible(s2 * alive, size), penalised, alive, weights, intercept, ratio)
     return found.replace(largest=size), jnp.max(w) > _EVEN_WEIGHTS * jnp.min(jnp.where(weights.counted, w, jnp.inf))
+
+
+def _reflection(v: Array) -> Array:
+    """Householder's orthogonal matrix whose first column is along v, which has no negative entry."""
+    normal = (v / norms(v, 0)).at[0].add(1)
+    return jnp.eye(len(v), dtype=v.dtype) - jnp.outer(normal, normal / normal[0])
 
 
 @jit("intercept")
 def _from_roots(K: Array, weights: Weights, owners: Owners, intercept: bool) -> Decomposition:
     """Ridge regression on the kernels' square roots, in a basis for all the counted rows."""
     n, root_w = len(weights.values), jnp.sqrt(weights.values)
-    values, vectors = jax.vmap(lapack.eigh)(K.reshape(-1, n, n))
+    values, vectors = jax.vmap(graded_eigh)(K.reshape(-1, n, n))
     ratio = divide(values[:, 0], jnp.max(jnp.abs(values), axis=1))
-    roots = jnp.concatenate(list(vectors * jnp.sqrt(_visible(values))[:, None]), axis=1)
+    visible = _visible(values, values[:, -1:])
+    # One kernel's SVD needs full rank. What this adds is far below rounding, and is taken out again.
+    squared = jnp.maximum(visible, negligible(K) * values[:, -1:]) if owners.count == 1 else visible
+    roots = jnp.concatenate(list(vectors * jnp.sqrt(squared)[:, None]), axis=1)
 
     order, alive = jnp.argsort(-root_w), jnp.arange(n) < weights.count - intercept
     Q = jnp.eye(n, dtype=K.dtype)
     if intercept:
-        Q = jnp.roll(lapack.qr(root_w[order, None], mode="complete")[0], -1, axis=1)
+        Q = jnp.roll(_reflection(root_w[order]), -1, axis=1)
     Q = Q[jnp.argsort(order)] * alive
     R, penalised = Q.T @ (root_w[:, None] * roots), divide(Q, root_w[:, None])
     largest = values[:, -1] * jnp.nanmedian(jnp.where(weights.counted, weights.values, jnp.nan))
     if owners.count == 1:
-        _, s, ut = graded_svd(R.T)
-        return _one_penalty(s**2, penalised @ ut.T * alive, alive, weights, intercept, ratio).replace(largest=largest)
+        u, s, vt = finished(svd_by_eigh(R, alive)[0], alive)
+        s2 = jnp.where(squares(vt * (visible > 0), 1) > 0.5, s**2, 0)
+        return _one_penalty(s2, penalised @ u * alive, alive, weights, intercept, ratio).replace(largest=largest)
     basis, _ = spanned_by(penalised[:, :0], penalised, alive, jnp.zeros((), int), weights, intercept)
     reach = norms(R, 0)
     engine = reduced(R, alive, owners, None, reach, divide(1.0, reach), jnp.ones((), K.dtype), dual=True)
     return Decomposition(basis=basis, engine=engine, largest=largest, ratio=ratio)
 
 
+def _floor(K: Array, weights: Weights, found: Decomposition, noise: float) -> Floor:
+    """`noise` is the relative rounding of K's entries or of its decomposition, whichever is the coarser."""
+    strict = found.ratio.dtype == np.float32
+    if strict:
+        typical_row = norms((jnp.sqrt(jnp.outer(weights.values, weights.values)) * K).reshape(len(found.ratio), -1), 1)
+        least = _FLOAT32_MARGIN * eps(found.ratio) * typical_row / jnp.sqrt(weights.count)
+    else:
+        least = (_FLOAT64_MARGIN if noise <= eps(found.ratio) else _NARROW_MARGIN) * noise * found.largest
+    clear = found.ratio * found.largest > least
+    return Floor(log_lam=jnp.where(clear, -jnp.inf, jnp.log(least)), serves_zero=jnp.all(clear), strict=strict)
+
+
 @jit("intercept", "given_eps")
 def _respond(
     K: Array, y: Array, weights: Weights, found: Decomposition, intercept: bool, given_eps: float
-) -> tuple[Response, Array, dict[str, Array]]:
+) -> tuple[Response, Floor, dict[str, Array]]:
     response, observed = observe(y, weights)
     summary = found.basis.project(*cast(lax.stop_gradient((response.y, weights)), found.ratio.dtype), intercept).summary
     noise = max(given_eps, eps(found.ratio))
-    margin = 30 if noise > 1e-10 else 1e4
-    floor = jnp.where(found.ratio > margin * noise, -jnp.inf, jnp.log(margin * noise * found.largest))
-    K = jax.lax.stop_gradient(K)
+    K = lax.stop_gradient(K)
+    floor = _floor(K, lax.stop_gradient(weights), found, noise)
     asymmetric = jnp.any(jnp.max(jnp.abs(K - K.mT), (-2, -1)) > noise**0.55 * jnp.max(jnp.abs(K), (-2, -1)))
     indefinite = jnp.any(found.ratio < -(noise**0.55))
     none = observed & jnp.all(jnp.isfinite(K)) & ~asymmetric & ~indefinite

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..chunks import any_in_batch
+from ..folds import Folds, take
 from ..inputs import Names, read_new_rows
 from ..linalg import squares
 from ..precision import eps
@@ -15,6 +17,7 @@ from .first_order import FirstOrderHat
 from .orthonormal import Centre
 from .penalties import Blocks
 from .projected import Model, ProjectedHat
+from .refit import Refit
 from .standard_form import Coefficients
 
 
@@ -37,12 +40,19 @@ class LinearPredictor(WithCoefficients):
         return value
 
 
+def linear_parameters(coef: Array, level: Array, spread: Array, centre: Centre) -> dict[str, Array]:
+    """What a `LinearPredictor` needs. `level` is the fit at the centre, and `spread` is y's."""
+    return {"coef": coef, "level": level, "intercept": level - (centre.origin + centre.offset) @ coef, "spread": spread}
+
+
 class Linear(Model):
     """Below, X is centred, M = (XᵀWX + the penalties)⁻¹ and Z = XM, so that β = ZᵀWy."""
 
     X: Array
     blocks: tuple[Blocks, ...]
     supports: tuple[Any, Any]  # pairs of a penalty and a column that it acts on
+    owners: Array  # as in `Penalties`
+    overlap: Array | None
     centre: Centre
     coefficients: Coefficients
     names: Names = static()
@@ -62,11 +72,10 @@ class Linear(Model):
             coef += (self._Z(hat) - hat.exact.model._Z(hat.exact)).T @ (w[:, None] * y)
             coef += hat.exact.model._Z(hat.exact).T @ (dw[:, None] * y)
             level += hat.intercept * (dw @ y / hat.weights.total - self._drift(hat) @ coef)
-        intercept = level - (self.centre.origin + self.centre.offset) @ coef
         spread = jnp.sqrt(
             lax.stop_gradient((squares(z.z_free, 0) + squares(z.z, 0) + z.outside_rss) / hat.weights.total)
         )
-        return {"coef": coef, "level": level, "intercept": intercept, "spread": spread}
+        return linear_parameters(coef, level, spread, self.centre)
 
     def coefficient_weights(self, hat: ProjectedHat) -> Array:
         Z = self._Z(hat)
@@ -80,6 +89,38 @@ class Linear(Model):
 
     def penalty_df(self, hat: ProjectedHat, count: int) -> Array:
         return jax.ops.segment_sum(self.column_df(hat)[self.supports[1]], self.supports[0], count)
+
+    def can_refit(self, at_zero: Array) -> Array | bool:
+        return ~at_zero if self.coefficients.penalised is None and self.X.shape[1] > self.X.shape[0] else True
+
+    def refitted(
+        self, hat: ProjectedHat, folds: Folds, errors: Array, undefined: Array, doubtful: Array
+    ) -> tuple[Array, Array]:
+        def fold(rows: Array) -> tuple[Array, Array]:
+            known, wanted = (take(errors, rows), take(undefined, rows)), take(doubtful, rows)
+
+            def again() -> tuple[Array, Array]:
+                found, undetermined = self.refit(hat, rows)
+                return jnp.where(wanted[:, None], found, known[0]), jnp.where(wanted, undetermined, known[1])
+
+            return lax.cond(any_in_batch(wanted), again, lambda: known)
+
+        # So wide a footprint takes the folds one at a time, which lets `cond` pass over the sound ones.
+        return lax.cond(any_in_batch(doubtful), lambda: folds.each(fold, 2**40), lambda: (errors, undefined))
+
+    def refit(self, hat: ProjectedHat, rows: Array) -> tuple[Array, Array]:
+        """The errors in `rows` from a fit on the others, and whether they are undetermined."""
+        G, roots, free, dtype = self.coefficients.penalised, self.overlap, self.coefficients.free, self.X.dtype
+        if G is not None:
+            free, roots = G[:, :0] if free is None else free, jnp.eye(G.shape[1]) if roots is None else roots
+            G, roots = jnp.hstack([free, G]), jnp.pad(roots.astype(dtype), ((0, 0), (free.shape[1], 0)))
+        log_lam = hat.log_lam if len(hat.log_lam) else jnp.full(1, -jnp.inf, dtype)
+        problem = Refit(
+            X=self.X, y=hat.response.y, w=hat.weights.values, G=G, roots=roots, log_lam=log_lam[self.owners]
+        )
+        if isinstance(hat, FirstOrderHat):
+            return problem.errors(rows, hat.intercept, lambda v: self._penalty_change(hat.change, hat.log_lam, v))
+        return problem.errors(rows, hat.intercept, jnp.zeros_like)
 
     def inverse(self, hat: ProjectedHat, v: Array) -> Array:
         """Mv."""

@@ -10,12 +10,14 @@ from jax import Array
 
 from .. import lapack
 from ..host import stage
-from ..linalg import cholesky, divide, norms, repair_if, squares, tolerance
+from ..linalg import cholesky, divide, graded_basis, norms, repair_if, squares, tolerance
 from ..precision import eps, jit
 from ..rows import gram, pick, sum_rows, times
+from ..svd import refined
 from ..tree import Tree
 
 RANK_ULPS = 16
+FLOAT32_CONDITION_LIMIT = 1e4  # float32 keeps about three digits at this condition number
 
 
 class Centre(Tree):
@@ -47,6 +49,7 @@ class Orthonormal(Tree):
     right_inverse: Array  # (p, r)
     alive: Array
     condition: Array  # of the columns scaled to unit length, where the fast route was not enough
+    noise: Array  # (p,): each column's rounding, as far as it falls on directions too weak for float32
 
 
 def orthonormalise(X: Array, w: Array, intercept: bool, fast_only: bool) -> tuple[Centre, Array, Orthonormal] | None:
@@ -73,9 +76,14 @@ def _cholesky_qr(normal: Array, centre: Centre, alive: Array | None = None) -> t
     alive = jnp.ones(len(normal), bool) if alive is None else alive
     upper, inverse, accurate = cholesky(normal + jnp.diag(~alive))
     upper, inverse = upper * alive, inverse * alive
-    condition = jnp.ones((), normal.dtype)
     found = Orthonormal(
-        centre=centre, to_basis=inverse, R=upper, right_inverse=inverse, alive=alive, condition=condition
+        centre=centre,
+        to_basis=inverse,
+        R=upper,
+        right_inverse=inverse,
+        alive=alive,
+        condition=jnp.ones((), normal.dtype),
+        noise=jnp.zeros(len(normal), normal.dtype),
     )
     return found, ~accurate & jnp.all(jnp.isfinite(centre.offset))
 
@@ -124,10 +132,17 @@ def _rotation(centre: Centre, spread: Array, unit_gram: Array) -> tuple[Rotation
 def _wide_qr(X: Array, w: Array, intercept: bool) -> tuple[Centre, Array, Orthonormal]:
     centre = centre_of(X, w, intercept)
     spread = _spread(X, w, centre)
-    row_space, upper = lapack.qr(divide(centre(X), spread).T)
-    turn = lapack.eigh(gram(w, upper.T))[1]
+    row_space = _row_space(jnp.where(w[:, None] > 0, divide(X - centre.origin, spread), 0))
+    coordinates = divide(centre(X), spread) @ row_space
+    turn = lapack.eigh(gram(w, coordinates))[1]
     rotation = Rotation(centre=centre, spread=spread, matrix=row_space @ turn)
-    return centre, *_from_rotated(upper.T @ turn, w, rotation, intercept)
+    return centre, *_from_rotated(coordinates @ turn, w, rotation, intercept)
+
+
+def _row_space(rows: Array) -> Array:
+    """Columns that span the rows. They are orthonormal, but fade to zero where only rounding is left to span."""
+    unit = divide(rows, norms(rows, 1)[:, None])
+    return graded_basis(jnp.vstack([unit.T, eps(rows) * jnp.eye(len(rows), dtype=rows.dtype)]))[0][: rows.shape[1]]
 
 
 def _from_rotated(rotated: Array, w: Array, rotation: Rotation, intercept: bool) -> tuple[Array, Orthonormal]:
@@ -167,6 +182,7 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
         right_inverse=divide(divide(directions, s, alive), spread[:, None]),
         alive=alive,
         condition=jnp.max(divide(jnp.max(s), s, alive)),
+        noise=eps(w) * jnp.max(s) * spread * norms(directions * (s * FLOAT32_CONDITION_LIMIT < jnp.max(s)), 1),
     )
     inflation = squares(length[:, None] * whiten, 0)
     return rough, whiten.T @ second @ whiten, eps(w) * jnp.sqrt(squares(inflation)) > tolerance(w) / 10
@@ -177,7 +193,9 @@ def _singular_directions(cosines: Array, length: Array) -> tuple[Array, Array]:
 
     def by_svd() -> tuple[Array, Array]:
         values, vectors = lapack.eigh(cosines)
-        return tuple(lapack.svd(jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T * length)[1:])
+        columns = length[:, None] * vectors * jnp.sqrt(jnp.maximum(values, 0))
+        (v, s, _), _ = refined(identity, columns, length > 0, eps(length) * jnp.max(length))
+        return jnp.sort(s, descending=True), v.T[jnp.argsort(s, descending=True)]
 
     order, identity = jnp.argsort(-length), jnp.eye(len(length), dtype=length.dtype)
     visible = length > RANK_ULPS * eps(length) * jnp.max(length)

@@ -16,13 +16,16 @@ from ..rows import sum_rows, weighted_total
 from ..smoother import RANGE_MARGIN, Hat, Predictor, Response, Smoother
 from ..tree import Tree, static
 from .basis import Basis, Projection
-from .blocks import solve_block
+from .blocks import Block, solve_block
 from .engine import Engine, Shrinkage, combine
+from .floor import Floor
 from .many_targets import squared_totals
 from .spectral import Spectral
 
 _LEAST_RANK = 128  # below these, products are not what a grid of LOO scores spends its time on
 _LEAST_TARGETS = 8
+_SWAMPED = 0.01  # a bound on one row's relative error, at which the measured error in a score nears 1e-3
+_SOLVED, _DOUBTFUL, _FAILED, _UNDEFINED = range(4)  # verdicts on a fold
 
 
 class Model(Tree):
@@ -45,6 +48,16 @@ class Model(Tree):
 
     def shared(self, hat: "ProjectedHat") -> Any:
         return None
+
+    def can_refit(self, at_zero: Array) -> Array | bool:
+        """Whether `refitted` can do better than the basis, given whether some λ is zero."""
+        return False
+
+    def refitted(
+        self, hat: "ProjectedHat", folds: Folds, errors: Array, undefined: Array, doubtful: Array
+    ) -> tuple[Array, Array]:
+        """`errors` and `undefined`, found again by literal refits for the folds whose rows are `doubtful`."""
+        return errors, undefined
 
     def response_to(self, change: Self, hat: "ProjectedHat") -> tuple[Array | None, Array | None]:
         """A and S, each None if zero, such that `change` adds (I − H)ABᵀ + BAᵀ(I − H)ᵀ + BSBᵀ to HW⁻¹."""
@@ -72,8 +85,13 @@ class ProjectedHat(Hat):
         return jnp.minimum(self.weights.values * inside, 1)
 
     def complements(self) -> Array:
-        value = self.basis.outside + self.weights.values * self.shrinkage.removed_diagonal(self.basis.penalised)
-        return jnp.where(self.basis.pinned | (value <= self.shrinkage.resolution()), 0, value)
+        basis, shrinkage = self.basis, self.shrinkage
+        shrunk = self.weights.values * shrinkage.removed_diagonal(basis.penalised)
+        # A row inside the span feels every direction's shrinkage through the rounding of the basis.
+        total = shrinkage.removed_trace() if shrinkage.diagonal else jnp.sum(shrunk)
+        swamped = (basis.outside == 0) & (basis.rounding * jnp.minimum(total, 1) > _SWAMPED * shrunk)
+        value = basis.outside + shrunk
+        return jnp.where(basis.pinned | (value <= shrinkage.resolution()), 0, jnp.where(swamped, jnp.nan, value))
 
     def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
         # A user's loss may look at all the rows at once.
@@ -124,9 +142,25 @@ class ProjectedHat(Hat):
         q = self.basis.free.shape[1]
         return jnp.concatenate([z[:q], self.shrinkage.kept(z[q:])])
 
-    def fold_residuals(self, folds: Folds) -> tuple[Array, Array]:
+    def block_solver(self) -> tuple[Callable[[Array], Block], int]:
+        """What leaving out some rows does, and how many numbers that holds for each."""
         e = self.residuals()
-        return folds.each(lambda rows: solve_block(self, rows, take(e, rows)), self.basis.width)
+        return lambda rows: solve_block(self, rows, take(e, rows)), self.basis.width
+
+    def fold_residuals(self, folds: Folds) -> tuple[Array, Array]:
+        (block_of, width), counted = self.block_solver(), self.weights.counted
+        at_zero = self.shrinkage.resolution() > 0
+
+        def from_basis(rows: Array) -> tuple[Array, Array]:
+            block = block_of(rows)
+            hopeless = jnp.any(take(self.basis.pinned, rows))
+            hopeless |= (jnp.sum(take(counted, rows)) == self.weights.count) & (self.basis.free_df > 0)
+            verdicts = [hopeless, block.doubtful & self.model.can_refit(at_zero), block.failed & at_zero, block.failed]
+            return block.errors, jnp.select(verdicts, [_UNDEFINED, _DOUBTFUL, _UNDEFINED, _FAILED], _SOLVED)
+
+        errors, verdicts = folds.each(from_basis, width)
+        errors, undefined = jnp.where(verdicts[:, None] == _FAILED, jnp.nan, errors), verdicts == _UNDEFINED
+        return self.model.refitted(self, folds, errors, undefined, (verdicts == _DOUBTFUL) & counted)
 
     def parameters(self) -> Any:
         return self.model.parameters(self)
@@ -153,23 +187,36 @@ class Projected(Smoother):
     basis: Basis
     engine: Engine
     model: Model
+    floor: Floor | None = None
     intercept: bool = static()
 
     by_products: ClassVar[bool] = True
 
+    def prepared(self, log_lams: Any = None, direct: bool = False) -> Smoother:
+        if self.floor is not None and np.ndim(log_lams) == 1:
+            self.floor.check(log_lams)
+        return self
+
     def at(self, log_lam: Array) -> ProjectedHat:
+        shrinking = log_lam if len(log_lam) else jnp.full(1, -jnp.inf, log_lam.dtype)
+        if self.floor is not None and self.floor.strict:
+            shrinking = jnp.where(self.floor.admits(shrinking), shrinking, jnp.nan)
         return ProjectedHat(
             weights=self.weights,
             response=self.response,
             basis=self.basis,
             model=self.model,
-            shrinkage=self.engine.at(log_lam),
+            shrinkage=self.engine.at(shrinking),
             log_lam=log_lam,
             intercept=self.intercept,
         )
 
     def log_lam_range(self) -> tuple[Array, Array]:
-        return self.engine.low - self.basis.low_margin(self.response.summary), self.engine.high + RANGE_MARGIN
+        low = jnp.maximum(self.engine.low - self.basis.low_margin(self.response.summary), self.log_lam_floor())
+        return low, jnp.maximum(self.engine.high, low) + RANGE_MARGIN
+
+    def log_lam_floor(self) -> Array | float:
+        return -jnp.inf if self.floor is None else self.floor.log_lam
 
     def log_lam_core(self) -> tuple[Array, Array]:
         margin = self.basis.low_margin(self.response.summary) - RANGE_MARGIN

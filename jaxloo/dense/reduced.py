@@ -15,9 +15,8 @@ from ..precision import eps, full_precision
 from ..rows import gram, map_rows
 from ..tree import Tree, static
 from .engine import Engine, Shrinkage
+from .orthonormal import FLOAT32_CONDITION_LIMIT
 from .penalties import Owners
-
-FLOAT32_CONDITION_LIMIT = 1e4
 
 
 class Stack(Tree):
@@ -92,13 +91,20 @@ class Reduced(Engine):
 
     def at(self, log_lam: Array) -> "Factorised":
         bounded = self.bounded(log_lam)
-        factors = orthonormalised(self.stack, self.sign * bounded[self.owners.labels] + self.log_unit)
+        log_scale = self.sign * bounded[self.owners.labels] + self.log_unit
+        factors = orthonormalised(self.stack, log_scale)
         if self.dual:
             factors = factors.replace(W1=factors.W1 * self.alive[:, None])
         if log_lam.dtype == jnp.float32:
-            amplification = self.condition if self.dual else jnp.minimum(self.condition, jnp.max(norms(factors.T, 1)))
-            factors = factors.replace(W1=factors.W1 * jnp.where(amplification > FLOAT32_CONDITION_LIMIT, jnp.nan, 1))
+            trusted = jnp.minimum(self.condition, self._amplification(factors, log_scale)) <= FLOAT32_CONDITION_LIMIT
+            factors = factors.replace(W1=factors.W1 * jnp.where(trusted, 1, jnp.nan))
         return Factorised(engine=self, factors=factors, log_lam=bounded, floored=jnp.any(bounded > log_lam))
+
+    def _amplification(self, factors: Factors, log_scale: Array) -> Array:
+        """The root of the largest variance inflation factor of the penalised problem."""
+        if not self.dual:
+            return jnp.max(norms(factors.T, 1))
+        return jnp.sqrt(jnp.max(jnp.exp(log_scale) * jnp.maximum(1 - squares(factors.W2, 1), eps(log_scale))))
 
     def penalty_log_determinant(self, log_lam: Array) -> Array | float:
         if self.dual:

@@ -2,21 +2,15 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 from .. import inputs
-from ..chunks import in_chunks_under_vmap
-from ..float32 import check_not_flattened, not_flattened
-from ..precision import USE_FLOAT64, cast, jit, prepare
-from ..smoother import Response, Smoother, Weights, observe, weigh
+from ..float32 import check_not_flattened
+from ..precision import narrowed, prepare
+from ..smoother import Response, Smoother, weigh
 from ..tree import is_concrete
-from .factorise import Factorisation, factorise
-from .linear import Linear
 from .penalties import Blocks, Penalties, analyse, owners_of, read_penalties, supports_of
-from .projected import Projected
-from .reduced import FLOAT32_CONDITION_LIMIT
+from .stages import Regression, factorised, observed
 
 
 def ols(X: Any, y: Any, *, weights: Any = None, intercept: bool = True) -> Smoother:
@@ -30,7 +24,9 @@ def ols(X: Any, y: Any, *, weights: Any = None, intercept: bool = True) -> Smoot
         weights: (n,), not negative. A zero deletes its row, where y may then be NaN.
         intercept: whether to add an unpenalised constant.
     """
-    return ridge(X, y, weights=weights, intercept=intercept).replace(penalty_shape=None)
+    matrix, y, weights = _read_data(X, y, weights)
+    penalties = Penalties(owners=owners_of(np.zeros(matrix.shape[1], np.int32), 1))
+    return regression(matrix, y, weights, intercept, penalties, (), None, inputs.column_names(X))
 
 
 def ridge(X: Any, y: Any, *, groups: Any = None, weights: Any = None, intercept: bool = True) -> Smoother:
@@ -87,65 +83,29 @@ def regression(
     intercept: bool,
     penalties: Penalties,
     blocks: tuple[Blocks, ...],
-    penalty_shape: tuple[int, ...],
+    penalty_shape: tuple[int, ...] | None,
     names: inputs.Names,
     dtype: Any = None,
-) -> Projected:
+) -> Smoother:
     """The smoother, from checked inputs."""
     intercept, dtype = inputs.check_flag("intercept", intercept), dtype or inputs.float_type(X, y, weights=weights)
     X, y, weights = (inputs.own(array, dtype) for array in (X, y, weights))
     row_weights = prepare(weigh, weights, rows=len(X), dtype=dtype)
-    check_not_flattened({"X": X, "y": y}, row_weights, names)
-    found = prepare(_factorise, X, row_weights, penalties, intercept=intercept)
-    response, valid = prepare(_respond, y, row_weights, found, penalties.valid, intercept=intercept)
-    response = response.replace(y=y) if response.y is None else response
-    if dtype == np.float32 and found.condition.dtype != dtype:
-        found, response = (prepare(cast, part, dtype=dtype) for part in (found, response))
-    model = Linear(
-        made_in_float64=X.dtype == np.float64,
-        supports=supports_of(blocks) if blocks else (penalties.owners.labels, np.arange(X.shape[1], dtype=np.int32)),
-        X=X,
-        blocks=blocks,
-        centre=found.centre,
-        coefficients=found.coefficients,
-        names=names,
-    )
-    return Projected(
+    check_not_flattened({"y": y}, row_weights)
+    data = Regression(
         weights=row_weights,
-        response=response,
-        valid=valid,
+        response=Response(y=y),
+        valid=penalties.valid,
         one_target=y.ndim == 1,
         penalty_shape=penalty_shape,
-        basis=found.basis,
-        engine=found.engine,
-        model=model,
+        X=X,
+        penalties=penalties,
+        blocks=blocks,
+        supports=supports_of(blocks) if blocks else (penalties.owners.labels, np.arange(X.shape[1], dtype=np.int32)),
         intercept=intercept,
+        names=names,
     )
-
-
-def _factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
-    if not is_concrete((X, weights, penalties)):
-        X, weights = lax.stop_gradient((X, weights))
-        found = in_chunks_under_vmap(lambda: factorise(X, weights, penalties, intercept), 4 * X.size)
-        sound = X.dtype == np.float64 or (found.condition <= FLOAT32_CONDITION_LIMIT) & not_flattened((X,), weights)
-        return found.replace(condition=jnp.where(sound, found.condition, jnp.nan))
-    found = factorise(X, weights, penalties, intercept, widen=X.dtype == np.float32)
-    if X.dtype == np.float32 and penalties.owners.count > 1 and found.condition > FLOAT32_CONDITION_LIMIT:
-        raise ValueError(
-            f"X is too collinear for several penalties in float32: its condition number, with columns scaled, is "
-            f"{float(found.condition):.0e}, and the limit is {FLOAT32_CONDITION_LIMIT:.0e}. {USE_FLOAT64}"
-        )
-    return found
-
-
-@jit("intercept")
-def _respond(y: Array, weights: Weights, found: Factorisation, valid: Array, intercept: bool) -> tuple[Response, Array]:
-    response, observed = observe(y, weights)
-    constant = cast(lax.stop_gradient((response.y, weights)), found.condition.dtype)
-    summary = found.basis.project(*constant, intercept).summary
-    valid = valid & observed & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.all(jnp.isfinite(found.centre.offset))
-    valid &= ~jnp.isnan(found.condition)
-    if y.dtype == jnp.float32:
-        valid &= not_flattened((response.y,), weights)
-    # Returning y unchanged would copy it, and with many targets it is the largest array of all.
-    return response.replace(summary=summary, y=None if y.ndim == 2 and not weights.given else response.y), valid
+    is_ridge = penalties.penalised is None and penalty_shape is not None
+    if is_ridge and not is_concrete((X, row_weights)) and narrowed(np.zeros((), dtype)).dtype == np.float32:
+        return prepare(observed, data)
+    return factorised(data)

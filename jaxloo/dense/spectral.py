@@ -23,8 +23,7 @@ class Spectral(Engine):
         return jnp.maximum(self.low, jnp.max(self.log_s2, initial=-jnp.inf))
 
     def at(self, log_lam: Array) -> "Filter":
-        log_lam = log_lam[0] if len(log_lam) else jnp.array(-jnp.inf, log_lam.dtype)
-        visible = self.log_s2 > -jnp.inf
+        log_lam, visible = log_lam[0], self.log_s2 > -jnp.inf
         ratio = jnp.where(visible, log_lam - jnp.where(visible, self.log_s2, 0), jnp.inf)
         removing = jnp.where(self.alive, _logistic(ratio), 0)
         return Filter(engine=self, log_lam=log_lam, log_ratio=ratio, removing=removing)

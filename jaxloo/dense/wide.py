@@ -1,6 +1,6 @@
 """One ridge penalty on wide data, through n×n matrices.
 
-The eigenvectors U of XXᵀ are accurate up to a condition number of about 400. Beyond that they still make the
+The eigenvectors U of XXᵀ serve every λ that outweighs the rounding in XXᵀ. For lower λ they still make the
 rows of UᵀWX nearly orthogonal, so that those can be squared safely and their Cholesky factor stands in for X.
 """
 
@@ -13,41 +13,45 @@ from ..linalg import divide, norms, repair_if, squares, survives_squaring, toler
 from ..precision import eps, jit
 from ..rows import outer, outer_of_product
 from ..smoother import Weights
-from ..svd import LEAST_REFINED, refined
+from ..svd import refined
 from .basis import Basis, spanned_by, with_exact_outside
 from .dual import decompose
 from .orthonormal import RANK_ULPS, Centre, centre_of
 from .spectral import Spectral, spectral, spectral_from_svd
 
-Found = tuple[Basis, Spectral, Array]  # the last is whether the data needs a more careful route
+LEAST_TURNED = 128  # rows; with fewer, a QR factorisation is quick, and quicker to compile
+LARGE = 256  # rows; from here the careful routes cost real time
+_LARGE_BOUND = 1e-7  # on eps·‖XXᵀ‖/(λ + s²) for large data; measured errors in scores are a fiftieth of it or less
 
-
-def wide_ridge(X: Array, weights: Weights, intercept: bool, fast_only: bool) -> tuple[Centre, Basis, Spectral, Array]:
-    centre, found = _by_eigh(X, weights, intercept)
-    if fast_only or len(X) < LEAST_REFINED:
-        return centre, *found
-    return centre, *repair_if(found[2], lambda: _by_turned_rows(found, weights, intercept), found)
+Found = tuple[Basis, Spectral, Array]  # the last is whether some λ needs a more careful route
 
 
 @stage("intercept")
-def _by_eigh(X: Array, weights: Weights, intercept: bool) -> tuple[Centre, Found]:
+def by_eigh(X: Array, weights: Weights, intercept: bool) -> tuple[Centre, Found, Array]:
+    """Also a log λ above which the result is accurate, whatever the spectrum."""
     centre = centre_of(X, weights.values, intercept)
     centred, kernel = outer(X, centre)
-    basis, engine, delicate = _from_spectrum(decompose(kernel, weights, intercept), centre, weights, intercept)
-    return centre, (basis, engine.replace(right=centred), delicate)
+    (basis, engine, delicate), least = _from_spectrum(decompose(kernel, weights, intercept), centre, weights, intercept)
+    return centre, (basis, engine.replace(right=centred), delicate), least
 
 
 @jit("intercept")
-def _from_spectrum(spectrum: tuple[Array, Array, Array], centre: Centre, weights: Weights, intercept: bool) -> Found:
-    s2, U, alive = spectrum
-    accurate = jnp.all(~alive | (eps(s2) * s2[-1] < tolerance(s2) * s2))
+def _from_spectrum(
+    spectrum: tuple[Array, Array, Array], centre: Centre, weights: Weights, intercept: bool
+) -> tuple[Found, Array]:
+    (s2, U, alive), w = spectrum, weights.values
+    # Light rows feel the rounding of heavy ones.
+    evenness = jnp.sqrt(jnp.min(w, where=weights.counted, initial=jnp.inf) / jnp.max(w))
+    least = eps(s2) * s2[-1] / jnp.maximum(tolerance(s2), _LARGE_BOUND * evenness * (len(s2) >= LARGE))
+    accurate = jnp.all(~alive | (least < s2))
+    s2 = jnp.maximum(s2, eps(s2) ** 2 * s2[-1])  # a direction that rounding has hidden still has a coefficient
     basis, _ = spanned_by(U[:, :0], U, alive, jnp.zeros((), int), weights, intercept)
-    mix = weights.values[:, None] * U / jnp.where(alive, s2, 1)
+    mix = w[:, None] * U / jnp.where(alive, s2, 1)
     engine = spectral(jnp.log(s2), alive, U[:, :0], mix).replace(defect=jnp.zeros_like(mix))
-    return basis, engine, ~accurate & jnp.all(jnp.isfinite(centre.offset))
+    return (basis, engine, ~accurate & jnp.all(jnp.isfinite(centre.offset))), jnp.log(least)
 
 
-def _by_turned_rows(rough: Found, weights: Weights, intercept: bool) -> Found:
+def by_turned_rows(rough: Found, weights: Weights, intercept: bool) -> Found:
     rows, (root, inverse, usable) = _turn(rough[1].right, rough[0], weights)
 
     def finish() -> Found:
@@ -88,7 +92,7 @@ def _from_root(
 ) -> tuple[Found, Array, Array]:
     """Also whether some leverage is near 1, and the combinations of the turned rows that were taken for zero."""
     U, spanned = rough.penalised[:, ::-1], rough.alive[::-1]
-    (turn, s, vt), accurate = refined((jnp.eye(len(U), dtype=U.dtype), jnp.ones_like(U[0]), root), spanned)
+    (turn, s, vt), accurate = refined(jnp.eye(len(U), dtype=U.dtype), root, spanned)
     # Above this, no scaling of the columns would make a direction count as null.
     alive = s > RANK_ULPS * tolerance(s) * jnp.max(s)
     engine, rotation = spectral_from_svd(root, alive, (turn, s, vt))

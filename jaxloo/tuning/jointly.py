@@ -57,6 +57,7 @@ def tune_jointly(
     params = jax.tree.map(lambda leaf: read_numbers("params", leaf) * 1.0, params)
     smoother = build(params)
     check_penalised(smoother, "tune_jointly")
+    smoother = smoother.prepared()
     objective = read_objective(smoother, criterion, keywords)
     init = None if init is None else read_log_lam(smoother, init, "init")
     if np.ndim(init) == 2:
@@ -95,7 +96,7 @@ def _tune_jointly(
     start = jnp.clip(jnp.concatenate([init.astype(flat.dtype), flat]), *box)
     found = descend(score, None, start, box, not_started(start, settings), settings, flat=1e-5)
     params = unravel(found.best.x[k:])
-    smoother = narrowed(build(params))
+    smoother = narrowed(build(params).prepared())
     track = found.history and History(found.history.log_lam[:, :k], found.history.score)
     found = found._replace(best=found.best._replace(x=found.best.x[:k]), history=track, plateau=found.plateau[:k])
     return {

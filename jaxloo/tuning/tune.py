@@ -85,6 +85,7 @@ def tune(
         progress: show a tqdm bar.
     """
     check_penalised(smoother, "tune")
+    smoother = smoother.prepared()
     objective = read_objective(smoother, criterion, keywords)
     per_target = check_flag("per_target", per_target) and not smoother.one_target
     if init is not None:

@@ -44,6 +44,11 @@ class Folds(Tree):
         return errors[source], undefined[source]
 
 
+def single_rows(n: int) -> Folds:
+    rows = jnp.arange(n, dtype=jnp.int32)
+    return Folds(labels=rows, dropped=(rows[:, None],), owners=(rows,), spans=(1,), buffer=0)
+
+
 def take(array: Array, rows: Array) -> Array:
     """`array[rows]`, with zeros for padding."""
     return array.at[rows].get(mode="fill", fill_value=0)

@@ -33,9 +33,9 @@ def scaled(rows):
     return round(rows * float(os.environ.get("JAXLOO_BENCHMARK_SCALE", 1)))
 
 
-def same(ours, theirs):
+def same(ours, theirs, allowed=1e-6):
     gap = np.max(np.abs(ours / theirs - 1))
-    return gap < 1e-6, f"differ by {gap:.0e}"
+    return gap < allowed, f"differ by {gap:.0e}"
 
 
 def no_worse(ours, theirs, allowed=2e-4):
@@ -318,6 +318,38 @@ def of_ridge(function):
     return lambda X, y: lambda: function(jl.ridge(X, y))
 
 
+def hidden_layer(n, p):
+    def data(random):
+        inputs = random.normal(size=(n, 16))
+        H = np.tanh(inputs @ random.normal(size=(16, p)) / 4)
+        return jax.device_put((np.float32(H), np.float32(np.sin(inputs[:, 0]) + 0.1 * random.normal(size=n))))
+
+    return data
+
+
+def textbook_loo(X, y):
+    X, y = X - X.mean(axis=0), y - y.mean()
+    root = jax.numpy.linalg.cholesky(X.T @ X + jax.numpy.eye(X.shape[1]))
+    Z = jax.scipy.linalg.solve_triangular(root, X.T, lower=True)
+    return (((y - Z.T @ (Z @ y)) / (1 - 1 / len(X) - (Z * Z).sum(axis=0))) ** 2).mean()
+
+
+def training_step(score):
+    step = jax.jit(jax.value_and_grad(score))
+    return lambda X, y: lambda: jax.block_until_ready(step(X, y))[0]
+
+
+def step_row(n, p, first_call=False):
+    return Row(
+        f"LOO and its gradient in X, built under jit, {n:,}×{p}, float32" + ", compilation included" * first_call,
+        hidden_layer(n, p),
+        training_step(lambda X, y: jl.loo(jl.ridge(X, y), 0.0)),
+        training_step(textbook_loo),
+        functools.partial(same, allowed=1e-3),
+        first_call,
+    )
+
+
 MEDIUM = linear(20_000, 200)
 
 ROWS = {
@@ -406,6 +438,8 @@ ROWS = {
         smooth_optimal,
         no_worse,
     ),
+    "step": step_row(256, 128),
+    "step-large": step_row(4096, 256),
     "local": Row(
         "LOO optimum, local linear, 3,000 points",
         noisy_sine(3000),
@@ -445,6 +479,8 @@ ROWS = {
         linear(1000, 100, targets=(100_000,)),
         tuned(per_target=True),
     ),
+    "first-step": step_row(256, 128, first_call=True),
+    "first-step-large": step_row(4096, 256, first_call=True),
     "first-call": Row(
         "tune on 442×10, compilation included", linear(442, 10), tuned(), lbfgs_loop, lambda *_: (True, ""), True
     ),

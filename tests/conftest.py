@@ -1,11 +1,25 @@
+import os
+
 import jax
 import numpy as np
 import pytest
+
+from jaxloo import platforms
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 # The problems are tiny, so nearly all the time goes to compiling.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--accelerator-branches", action="store_true", help="send a CPU down an accelerator's branches")
+
+
+def pytest_configure(config):
+    if config.getoption("--accelerator-branches"):
+        platforms.CPU = "tpu"
+        os.environ["PJRT_NPROC"] = "16"  # batches of factorisations would deadlock a few threads
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """The routes that only large data takes: BLAS, blocks of rows, coarse scans and chunks of a caller's batch."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import scipy.special
 from oracles import by_qr, close
 
 import jaxloo as jl
+from jaxloo.dense import wide
 from jaxloo.dense.many_targets import low_rank
 
 random = np.random.default_rng(0)
@@ -183,3 +186,18 @@ def test_a_loss_sees_all_the_rows_at_once():
     smoother = jl.ridge(X, y)
     r = np.asarray(jl.loo_residuals(smoother, 1.0))
     close(jl.loo(smoother, 1.0, loss=lambda r: (r / r.max()) ** 2), np.mean((r / r.max()) ** 2), 1e-12)
+
+
+def test_wide_data_is_refined_only_for_a_low_lam(monkeypatch):
+    X = (random.normal(size=(260, 260)) * np.logspace(0, -7, 260)) @ random.normal(size=(260, 400))
+    y, top = X[:, 0] + 0.01 * random.normal(size=260), np.linalg.norm(X, 2) ** 2
+    smoother, (high, low) = jl.ridge(X, y), top * np.array([1e-8, 1e-13])
+    with monkeypatch.context() as patch:
+        patch.delattr(wide, "by_turned_rows")
+        score, coef = by_qr(X, y, high)
+        close(jl.path(smoother, np.log([high, 10 * high]), jl.loo).scores[0], score, 1e-8)
+        close(jl.fit(smoother, np.log(high)).coef, coef, 1e-7)
+    want = by_qr(X, y, low)[0]
+    close(jl.loo(smoother, np.log(low)), want, 1e-9)
+    close(jax.jit(jl.loo)(jl.ridge(X, y), np.log(low)), want, 1e-9)
+    close(jl.loo(pickle.loads(pickle.dumps(jl.ridge(X, y))), np.log(low)), want, 1e-9)

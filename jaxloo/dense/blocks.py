@@ -8,30 +8,32 @@ import numpy as np
 from jax import Array, lax
 
 from ..folds import take
-from ..linalg import divide, eliminate, solve
+from ..linalg import divide, eliminate, solve, tolerance
 from ..precision import eps
 
 _TINY_BLOCK = 8
-_FAILED = 1e-3  # a relative rounding beyond which a block's solution is useless
+# A score's measured error is up to five times the estimate of a block's rounding.
+_FAILED = 2e-4
+_DOUBTFUL = 1e-9  # in float64, where `tolerance` would call for refits that gain nothing
 
 
 class Block(NamedTuple):
     errors: Array  # zero if it failed
     failed: Array
-    doubtful: Array  # whether rounding may have taken half the digits
+    doubtful: Array  # whether a literal refit would be worth its cost
 
 
 def solve_block(hat: Any, rows: Array, e: Array) -> Block:
     """`hat` is a `ProjectedHat`."""
     basis, root_w = hat.basis, jnp.sqrt(take(hat.weights.values, rows))[:, None]
     free, penalised = root_w * take(basis.free, rows), root_w * take(basis.penalised, rows)
-    Q = jnp.concatenate([free, penalised], axis=1)
+    Q, limit = jnp.concatenate([free, penalised], axis=1), max(_DOUBTFUL, tolerance(e))
     if len(rows) > basis.width:
         # Woodbury's identity trades the block for a system the size of the basis.
         gram_H = hat.kept(Q.T @ Q).T
         solution, rounding = _solve(solve, jnp.eye(len(gram_H), dtype=e.dtype) - gram_H, Q.T @ (root_w * e))
         errors = e + take(basis.whole, rows) @ hat.kept(solution)
-        return Block(errors, ~(rounding < _FAILED), ~(rounding < eps(e) ** 0.5))
+        return Block(errors, ~(rounding < _FAILED), ~(rounding < limit))
 
     outside = jnp.where(root_w[:, 0] > 0, take(basis.outside, rows), 1)
     # Rows that lie in the span have no outside part, and rounding must not give them one.
@@ -43,7 +45,7 @@ def solve_block(hat: Any, rows: Array, e: Array) -> Block:
     # Scaling hides a tiny 1 − h, which feels the rounding of the basis in every direction that is shrunk.
     reach = jnp.minimum(hat.shrinkage.removed_trace() + jnp.max(take(basis.outside, rows) * (root_w[:, 0] > 0)), 1)
     worst = jnp.maximum(rounding, rounding * reach / jnp.min(size) ** 2 / basis.width)
-    return Block(divide(solution, size * root_w), ~(rounding < _FAILED), ~(worst < eps(e) ** 0.5))
+    return Block(divide(solution, size * root_w), ~(rounding < _FAILED), ~(worst < limit))
 
 
 def _solve(method: Callable[[Array, Array], Array], matrix: Array, right: Array) -> tuple[Array, Array]:

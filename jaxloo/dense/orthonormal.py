@@ -17,6 +17,7 @@ from ..svd import refined
 from ..tree import Tree
 
 RANK_ULPS = 16
+_WEAK_ULPS = 6  # of the largest singular value: the rounding in the smallest, as measured
 FLOAT32_CONDITION_LIMIT = 1e4  # float32 keeps about three digits at this condition number
 
 
@@ -174,6 +175,10 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
     order = jnp.argsort(~(s > noise), stable=True)
     alive, s, vt, directions = (s > noise)[order], s[order], vt[order], directions[:, order]
 
+    # What a weak direction loses to rounding, or to being taken for zero. Their errors average, and do not add.
+    lost = (s * FLOAT32_CONDITION_LIMIT < jnp.max(s)) * _WEAK_ULPS * eps(w) * jnp.max(s) + ~alive * s
+    lost *= divide(jnp.max(lost), norms(lost, 0))
+
     whiten = divide(vt.T, s, alive)
     rough = Orthonormal(
         centre=centre,
@@ -182,7 +187,7 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
         right_inverse=divide(divide(directions, s, alive), spread[:, None]),
         alive=alive,
         condition=jnp.max(divide(jnp.max(s), s, alive)),
-        noise=eps(w) * jnp.max(s) * spread * norms(directions * (s * FLOAT32_CONDITION_LIMIT < jnp.max(s)), 1),
+        noise=spread * norms(directions * lost, 1),
     )
     inflation = squares(length[:, None] * whiten, 0)
     return rough, whiten.T @ second @ whiten, eps(w) * jnp.sqrt(squares(inflation)) > tolerance(w) / 10

@@ -6,14 +6,14 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .. import host
-from ..folds import Folds, take
-from ..linalg import squares
-from ..precision import jit, prepare
+from ..folds import Folds, single_rows, take
+from ..linalg import divide, squares, tolerance
+from ..precision import eps, jit, prepare
 from ..rows import sum_rows, weighted_total
-from ..smoother import RANGE_MARGIN, Hat, Predictor, Response, Smoother
+from ..smoother import RANGE_MARGIN, Hat, Predictor, Response, Smoother, Weights
 from ..tree import Tree, static
 from .basis import Basis, Projection
 from .blocks import Block, solve_block
@@ -24,7 +24,8 @@ from .spectral import Spectral
 
 _LEAST_RANK = 128  # below these, products are not what a grid of LOO scores spends its time on
 _LEAST_TARGETS = 8
-_SWAMPED = 0.01  # a bound on one row's relative error, at which the measured error in a score nears 1e-3
+_SWAMPED = 1e-3  # a LOO residual's relative rounding, beyond which it is NaN
+_DOUBTFUL_ROW = 1e-9  # the same, beyond which a literal refit is worth its cost
 _SOLVED, _DOUBTFUL, _FAILED, _UNDEFINED = range(4)  # verdicts on a fold
 
 
@@ -72,6 +73,7 @@ class ProjectedHat(Hat):
     shrinkage: Shrinkage
     log_lam: Array
     intercept: bool = static()
+    refits_rows: bool = static()
 
     @property
     def projection(self) -> Projection:
@@ -85,25 +87,40 @@ class ProjectedHat(Hat):
         return jnp.minimum(self.weights.values * inside, 1)
 
     def complements(self) -> Array:
-        basis, shrinkage = self.basis, self.shrinkage
-        shrunk = self.weights.values * shrinkage.removed_diagonal(basis.penalised)
-        # A row inside the span feels every direction's shrinkage through the rounding of the basis.
-        total = shrinkage.removed_trace() if shrinkage.diagonal else jnp.sum(shrunk)
-        swamped = (basis.outside == 0) & (basis.rounding * jnp.minimum(total, 1) > _SWAMPED * shrunk)
-        value = basis.outside + shrunk
-        return jnp.where(basis.pinned | (value <= shrinkage.resolution()), 0, jnp.where(swamped, jnp.nan, value))
+        value = self.basis.outside + self.weights.values * self.shrinkage.removed_diagonal(self.basis.penalised)
+        return jnp.where(self.basis.pinned | (value <= self.shrinkage.resolution()), 0, value)
+
+    def _left_out(self, e: Array, limit: float) -> tuple[Array, Array]:
+        """LOO residuals, NaN where their relative rounding may pass `limit`, and the rows where they are undefined."""
+        (divisors, undefined), w = self.loo_divisors(), self.weights
+        z, shrinkage, e0, c = lax.stop_gradient((self.projection.z, self.shrinkage, e, divisors))
+        # A row that dominates a column has a tiny e and 1 − h, yet feels every direction through the basis's rounding.
+        removed, squared = squares(shrinkage.removed(z), 0), squares(z, 0)
+        share = jnp.sqrt(jnp.max(divide(removed, squared)))
+        rounding = self.basis.rounding * share + (0 if shrinkage.diagonal else (10 * eps(e)) ** 2)
+        noise = rounding * jnp.sqrt(squared)
+        swamped = (rounding > limit * c) & (noise**2 > limit**2 * w.values[:, None] * e0**2) & ~undefined[:, None]
+        return jnp.where(swamped & w.counted[:, None], jnp.nan, e / divisors), undefined
+
+    def loo_residuals(self) -> tuple[Array, Array]:
+        if not self.refits_rows:
+            return self._left_out(self.residuals(), _SWAMPED)
+        r, undefined = self._left_out(self.residuals(), max(_DOUBTFUL_ROW, tolerance(self.log_lam)))
+        doubtful = jnp.any(jnp.isnan(r), axis=1) & self.model.can_refit(self.shrinkage.resolution() > 0)
+        doubtful &= ~jnp.any(jnp.isnan(self.complements()))
+        return self.model.refitted(self, single_rows(len(r)), r, undefined, doubtful)
 
     def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
         # A user's loss may look at all the rows at once.
-        if getattr(loss, "func", None) is not jnp.square:
+        if getattr(loss, "func", None) is not jnp.square or self.refits_rows:
             return super().loo_total(loss)
         basis, removed = self.basis, self.shrinkage.removed(self.projection.z)
 
         def of_rows(w: Array, penalised: Array, outside: Array, pinned: Array, y_outside: Array) -> Array:
             block = basis.replace(penalised=penalised, outside=outside, pinned=pinned)
-            divisors, undefined = self.replace(basis=block, weights=self.weights.replace(values=w)).loo_divisors()
-            losses = loss((y_outside + combine(penalised, removed)) / divisors)
-            return weighted_total(w, jnp.where(undefined[:, None], jnp.inf, losses))
+            hat = self.replace(basis=block, weights=self.weights.replace(values=w))
+            r, undefined = hat._left_out(y_outside + combine(penalised, removed), _SWAMPED)
+            return weighted_total(w, jnp.where(undefined[:, None], jnp.inf, loss(r)))
 
         rows = (self.weights.values, basis.penalised, basis.outside, basis.pinned, self.projection.outside)
         # Blocks keep the products in cache. With several penalties, a Hessian would compute each block twice.
@@ -189,6 +206,7 @@ class Projected(Smoother):
     model: Model
     floor: Floor | None = None
     intercept: bool = static()
+    refits_rows: bool = static(default=False)  # whether LOO refits literally the rows that the basis cannot resolve
 
     by_products: ClassVar[bool] = True
 
@@ -209,6 +227,7 @@ class Projected(Smoother):
             shrinkage=self.engine.at(shrinking),
             log_lam=log_lam,
             intercept=self.intercept,
+            refits_rows=self.refits_rows,
         )
 
     def log_lam_range(self) -> tuple[Array, Array]:
@@ -232,7 +251,7 @@ class Projected(Smoother):
         U, projection = self.basis.penalised, self.response.summary
         large = host.holds(U, self, log_lams) or host.holds(self.response.y, self, log_lams)
         many = U.shape[1] >= _LEAST_RANK and self.response.y.shape[1] >= _LEAST_TARGETS
-        if not (large and many and isinstance(self.engine, Spectral) and log_lams.ndim == 2):
+        if not (large and many and isinstance(self.engine, Spectral) and log_lams.ndim == 2) or self.refits_rows:
             return None
         scores, (basis, z, outside) = [], map(np.asarray, (U, projection.z, projection.outside))
         # Mixing costs more as the points grow in number, and their scales must not outgrow U.
@@ -270,6 +289,23 @@ class Projected(Smoother):
     @property
     def footprint(self) -> int:
         return self.engine.footprint(len(self.response.y))
+
+
+def _least_resolved(basis: Basis) -> Array:
+    return basis.rounding / max(_DOUBTFUL_ROW, tolerance(basis.outside))
+
+
+def may_be_dominated(basis: Basis, engine: Engine) -> Array:
+    """A cheap test that `is_dominated` must pass too."""
+    least = _least_resolved(basis)
+    return (jnp.min(basis.outside) < least) & (jnp.min(engine.low - engine.high) < jnp.log(least))
+
+
+@jit()
+def is_dominated(basis: Basis, engine: Engine, weights: Weights) -> Array:
+    """Whether some row's 1 − h is too small for the basis, at the λ that begins to shrink the weakest direction."""
+    complements = basis.outside + weights.values * engine.at(engine.low).removed_diagonal(basis.penalised)
+    return jnp.min(complements, where=~basis.pinned, initial=1) < _least_resolved(basis)
 
 
 @jit()

@@ -26,7 +26,7 @@ from .floor import Floor, hiding
 from .linear import Linear, LinearPredictor
 from .orthonormal import FLOAT32_CONDITION_LIMIT
 from .penalties import Blocks, Penalties
-from .projected import Projected
+from .projected import Projected, is_dominated, may_be_dominated
 
 _WEAK_MARGIN = 150  # √λ must be this many times the rounding in X's weak directions, for 1e-3 in a score as measured
 
@@ -78,10 +78,8 @@ class Provisional(Projected):
     refinement: Any = static()  # log λ below which it is needed, and a function that makes it; or None
 
     def prepared(self, log_lams: Any = None, direct: bool = False) -> Smoother:
-        if self.refinement and log_lams is not None and is_concrete(log_lams) and log_lams.size:
-            if np.min(log_lams) >= self.refinement[0]:
-                return self._rough
-        return self._refined
+        known = self.refinement and log_lams is not None and is_concrete(log_lams) and log_lams.size
+        return self._rough if known and np.min(log_lams) >= self.refinement[0] else self._refined
 
     @property
     def _rough(self) -> Projected:
@@ -120,7 +118,9 @@ def factorised(data: Regression) -> Projected:
     def refine(rough: Projected) -> Projected:
         better = _projected(data, prepare(refine_wide, found, delicate, X, weights, penalties, intercept=intercept))
         response = rough.response.replace(summary=better.response.summary)
-        return rough.replace(basis=better.basis, engine=better.engine, response=response)
+        return rough.replace(
+            basis=better.basis, engine=better.engine, response=response, refits_rows=better.refits_rows
+        )
 
     return Provisional(**vars(rough), refinement=(float(least), refine)) if np.isfinite(least) else refine(rough)
 
@@ -158,7 +158,9 @@ def _under_a_trace(
 
 def _projected(data: Regression, found: Factorisation, floor: Floor | None = None) -> Projected:
     y, penalties = data.response.y, data.penalties
-    response, valid = prepare(_respond, y, data.weights, found, data.valid, intercept=data.intercept)
+    response, valid, suspect = prepare(_respond, y, data.weights, found, data.valid, intercept=data.intercept)
+    # Refits are slow to compile, so a traced smoother does without, and gives NaN where it would need them.
+    dominated = is_concrete(suspect) and suspect and prepare(is_dominated, found.basis, found.engine, data.weights)
     response = response.replace(y=y) if response.y is None else response
     if data.X.dtype == np.float32 and found.condition.dtype != np.float32:
         found, response = (prepare(cast, part, dtype=np.float32) for part in (found, response))
@@ -181,15 +183,19 @@ def _projected(data: Regression, found: Factorisation, floor: Floor | None = Non
         engine=found.engine,
         model=model,
         floor=floor,
+        refits_rows=bool(dominated),
         intercept=data.intercept,
     )
 
 
 @jit("intercept")
-def _respond(y: Array, weights: Weights, found: Factorisation, valid: Array, intercept: bool) -> tuple[Response, Array]:
+def _respond(
+    y: Array, weights: Weights, found: Factorisation, valid: Array, intercept: bool
+) -> tuple[Response, Array, Array]:
     response, observed = _observe(y, weights)
     constant = cast(lax.stop_gradient((response.y, weights)), found.condition.dtype)
     summary = found.basis.project(*constant, intercept).summary
     valid = valid & observed & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.all(jnp.isfinite(found.centre.offset))
     # Returning y unchanged would copy it, and with many targets it is the largest array of all.
-    return response.replace(summary=summary, y=None if y.ndim == 2 and not weights.given else response.y), valid
+    response = response.replace(summary=summary, y=None if y.ndim == 2 and not weights.given else response.y)
+    return response, valid, may_be_dominated(found.basis, found.engine)

@@ -17,7 +17,7 @@ class Fit(Tree):
     """A fitted model.
 
     Attributes:
-        fitted: ŷ = Hy in every row, those of weight zero included.
+        fitted: ŷ = Hy in every row, those of weight zero included; NaN where a covariate is missing.
         residuals: y − ŷ.
         df: tr H.
     """
@@ -79,5 +79,7 @@ def fit(smoother: Smoother, log_lam: Any = None) -> Fit:
 def _fit(smoother: Smoother, log_lam: Array, _: None) -> dict[str, Any]:
     hat = smoother.at(log_lam)
     fitted, residuals = (hat.fitted(), with_uncounted_rows(hat, hat.residuals())) if hat.has_rows else (None, None)
+    if smoother.incomplete is not None:
+        fitted = jnp.where(smoother.incomplete[:, None], jnp.nan, fitted)
     by_target = {"fitted": fitted, "residuals": residuals, "parameters": hat.parameters()}
     return {**smoother.shaped(by_target), "df": hat.df(), "shared": hat.shared()}

@@ -11,10 +11,10 @@ from .chunks import map_chunks
 from .criteria import Loss, mean_loss, read_loss
 from .dispatch import check_smoother, evaluate
 from .grouping import padded_groups
-from .inputs import check_count, read_labels
+from .inputs import check_count, check_index, check_memory, read_labels
 from .rows import weighted_total
 from .smoother import Smoother
-from .tree import Tree, static
+from .tree import Tree, is_concrete, static
 
 
 class Folds(Tree):
@@ -56,7 +56,9 @@ def read_folds(smoother: Smoother, folds: Any, buffer: Any) -> Folds:
         if buffer:
             raise ValueError("buffer must be given beside folds: call tune(smoother, fold_cv, folds=..., buffer=...).")
         return folds
-    levels, labels = read_labels("folds", folds, n)
+    levels, labels = read_labels("folds", folds, n, smoother.weights.values if is_concrete(smoother.weights) else None)
+    check_index("folds", folds, smoother.index_digest)
+    labels[labels < 0] = len(levels)  # rows of weight zero, in a fold that scores nothing
     if len(levels) < 2:
         raise ValueError("folds has one label, which leaves nothing to fit on; give at least two.")
     owners, rows = _with_buffer(labels, min(buffer, n))
@@ -78,6 +80,8 @@ def _with_buffer(labels: np.ndarray, buffer: int) -> tuple[np.ndarray, np.ndarra
     owners, starts, stops = labels[rows], np.maximum(rows - buffer, 0), np.minimum(rows + buffer + 1, len(rows))
     starts[1:] = np.where(owners[1:] == owners[:-1], np.maximum(starts[1:], stops[:-1]), starts[1:])
     lengths = stops - starts
+    # Sorting the pairs into folds holds about eight arrays of them at once.
+    check_memory(f"buffer={buffer}", 8 * int(lengths.sum()), np.int64, "Use a shorter buffer, or fewer, longer folds.")
     return np.repeat(owners, lengths), np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
 
 

@@ -23,6 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _LEAST_NUMBERS = 2**20
 _LEAST_WIDTH = 128  # narrower data is bound by its passes, which XLA runs on every core
 _BLOCK_ROWS = 2048
+_MOST_SYEVD_ROWS = 32_766  # beyond this, the size of its workspace, 2n² + 6n + 1, overflows an int32
 
 
 def holds(rows: Any, *others: Any) -> bool:
@@ -115,7 +116,8 @@ def _with_square(rows: Array, whole: np.ndarray) -> tuple[Array, Array]:
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """As `lapack.eigh`, which in jaxlib 0.12.2 takes twice as long. A failure gives NaN."""
-    values, vectors, failed = get_lapack_funcs("syevd", dtype=matrix.dtype)(np.asarray(matrix).T)
+    driver = "syevd" if len(matrix) <= _MOST_SYEVD_ROWS else "syevr"
+    values, vectors, *_, failed = get_lapack_funcs(driver, dtype=matrix.dtype)(np.asarray(matrix).T)
     shared = aligned(matrix.shape, matrix.dtype)
     shared[...] = vectors
     return _beside(matrix, values * np.nan if failed else values), _beside(matrix, shared)

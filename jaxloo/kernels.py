@@ -8,9 +8,12 @@ import numpy as np
 from jax import Array
 
 from . import inputs
+from .axis import nearest_zero
 from .precision import answer, jit, narrowed
 from .rows import map_rows
 from .tree import is_concrete
+
+_FARTHEST = 1e3  # in length scales: a kernel is zero here, and its polynomial has not yet overflowed
 
 
 def rbf(X: Any, other: Any = None, *, length_scale: Any = 1.0) -> Array:
@@ -38,7 +41,7 @@ def _gaussian(squared: Array) -> Array:
 def _of_distance(nu: float, polynomial: Callable[[Array], Any]) -> Callable[[Array], Array]:
     def profile(squared: Array) -> Array:
         # The square root has no derivative at zero, where the squared distance's own is zero.
-        d = jnp.sqrt(2 * nu * jnp.where(squared == 0, 1, squared))
+        d = jnp.sqrt(2 * nu * jnp.where(squared == 0, 1, jnp.minimum(squared, _FARTHEST**2)))
         return jnp.where(squared == 0, 1, polynomial(d) * jnp.exp(-d))
 
     return profile
@@ -55,15 +58,20 @@ def _kernel(profile: Callable[[Array], Array], X: Any, other: Any, length_scale:
     rows = inputs.read_points("X", X)
     names = inputs.column_names(X)
     columns = rows if other is None else inputs.read_points("other", other, rows.shape[1], names)
+    inputs.check_finite("X", rows, names)
+    if other is not None:
+        inputs.check_finite("other", columns, names)
     scale = inputs.read_numbers("length_scale", length_scale)
     if scale.shape not in [(), (1,), rows.shape[1:]] or (is_concrete(scale) and not np.all(np.asarray(scale) > 0)):
         raise ValueError(f"length_scale must be one positive number or {rows.shape[1]} of them, but is {length_scale}.")
     dtype = inputs.float_type(rows, columns)
     if is_concrete((rows, columns)):
-        inputs.check_memory("This kernel", len(rows) * len(columns), dtype, "Use additive, or ridge on features.")
+        inputs.check_memory("This kernel", len(rows) * len(columns), dtype, "Use additive, or ridge on features.", rows)
+    rows, columns = (a.astype(dtype) if isinstance(a, np.ndarray) else a for a in (rows, columns))
     if isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray) and len(columns):
         # Shifting first keeps the differences exact if JAX goes on to narrow them.
-        rows, columns = (a.astype(dtype) - columns[0].astype(dtype) for a in (rows, columns))
+        origin = nearest_zero(columns)
+        rows, columns = rows - origin, columns - origin
     return answer(dtype, lambda: _evaluate(profile, rows, columns, scale, dtype))
 
 

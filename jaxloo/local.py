@@ -99,7 +99,9 @@ class Points(Predictor):
         return jnp.where(log_bandwidth < least, least, log_bandwidth)
 
     def read(self, new: Any) -> Any:
-        return self.axis.distance(inputs.read_points("new", new, self.x.shape[-1], self.names))
+        points = inputs.read_points("new", new, self.x.shape[-1], self.names)
+        inputs.check_finite("new", points, self.names)
+        return self.axis.distance(points)
 
     def predict(self, parameters: Any, new: Array) -> Array:
         def target(log_bandwidth: Array, y: Array) -> Array:
@@ -118,7 +120,10 @@ class LocalHat(Hat):
 
     @property
     def level(self) -> Array:
-        return lax.stop_gradient(self.response.y[jnp.argmax(self.weights.values)])
+        """Each target's value nearest zero. Subtracting it removes an offset, and costs no row its digits."""
+        y = lax.stop_gradient(self.response.y)
+        rows = jnp.argmin(jnp.where(self.weights.counted[:, None], jnp.abs(y), jnp.inf), axis=0, keepdims=True)
+        return jnp.take_along_axis(y, rows, axis=0)[0]
 
     def _without(self, labels: Array, keeps: Any) -> tuple[Array, Estimate]:
         y = self.response.y - self.level
@@ -222,8 +227,10 @@ def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) ->
     if inputs.check_count("degree", degree, 0) > 2:
         raise ValueError(f"degree must be 0, 1 or 2, but is {degree}.")
     points, names = inputs.read_points("x", x), inputs.column_names(x)
+    index = inputs.index_digest(x, y, weights)
     y, weights = inputs.read_response(y, weights, len(points), beside=x)
-    dtype, axis = inputs.float_type(points, y, weights=weights), axis_for(points)
+    points, incomplete = inputs.fill_incomplete("x", points, weights, names)
+    dtype, axis = inputs.float_type(points, y, weights=weights), axis_for(points, weights=weights)
     row_weights = prepare(weigh, inputs.own(weights, dtype), rows=len(y), dtype=dtype)
     check_not_flattened({"x": points, "y": y}, row_weights, names)
     shifted, y = inputs.own(axis.distance(points), dtype), inputs.own(y, dtype)
@@ -235,7 +242,7 @@ def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) ->
         one_target=y.ndim == 1,
         penalty_shape=points.shape[1:] if np.ndim(x) == 2 else (),
         points=Points(x=shifted, log_w=log_w, axis=axis, degree=degree, names=names),
-    )
+    ).with_rows(incomplete, index)
 
 
 @jit()

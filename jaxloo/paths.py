@@ -47,12 +47,18 @@ def _path(smoother: Smoother, log_lams: Array, objective: Objective, known: Arra
 def one_standard_error(smoother: Smoother, log_lams: Any, loss: Loss | None = None) -> Array:
     """Of `log_lams`, the one with the least df whose LOO is within a standard error of the best.
 
-    With targets, each gets its own.
+    With targets, each gets its own. Points whose LOO is not finite are passed over. If all are, that is an
+    error, or NaN under a trace.
     """
     found, errors = (path(smoother, log_lams, criterion, loss=loss) for criterion in (loo, loo_error))
     xp: Any = np if isinstance(found.scores, np.ndarray) and is_concrete(found) else jnp
-    best = xp.argmin(found.scores, axis=0, keepdims=True)
-    within = found.scores <= xp.take_along_axis(found.scores + errors.scores, best, axis=0)
+    defined = xp.isfinite(found.scores)
+    if is_concrete(defined) and not defined.any(axis=0).all():
+        raise ValueError("LOO is not finite at any of log_lams: a row has leverage 1, or they are all too small.")
+    scores = xp.where(defined, found.scores, xp.inf)
+    best = xp.argmin(scores, axis=0, keepdims=True)
+    within = defined & (scores <= xp.take_along_axis(scores + xp.fmax(errors.scores, 0), best, axis=0))
     dfs = found.df.reshape(found.df.shape + (1,) * (within.ndim - found.df.ndim))
     chosen = xp.argmin(xp.where(within, dfs, xp.inf), axis=0)
-    return found.log_lams[chosen] if found.df.ndim == 1 else found.log_lams[chosen, xp.arange(len(chosen))]
+    log_lam = found.log_lams[chosen] if found.df.ndim == 1 else found.log_lams[chosen, xp.arange(len(chosen))]
+    return xp.where(defined.any(axis=0), log_lam.T, xp.nan).T[()]

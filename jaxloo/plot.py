@@ -103,6 +103,8 @@ def surface(
     points = np.tile(best, (900, 1))
     points[:, pair] = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
     scores = _mean_over_targets(paths.path(smoother, points, criterion, **keywords).scores).reshape(30, 30)
+    if np.isnan(scores).all():
+        raise ValueError(f"{criterion_name(criterion)} is not finite anywhere near the optimum; try another criterion.")
     ax = _axes(ax, *(f"log {smoother.lam_symbol}: {penalty_names(smoother)[k]}" for k in pair))
     # Levels at quantiles show the valley floor as clearly as its walls.
     levels = np.unique(np.nanquantile(scores, np.linspace(0, 1, 13) ** 2))
@@ -135,7 +137,7 @@ def leverage(smoother: Smoother, log_lam: Any = None, *, labelled: int = 3, ax: 
     ax.axhline(0, color="0.7", lw=0.8)
     ax.plot(h[rows], r[rows], ".", alpha=0.7)
     pull = np.nan_to_num(np.asarray(smoother.weights.values)[:, None] * h * r**2)
-    for row in np.argsort(-pull.max(axis=1))[:labelled]:
+    for row in rows[np.argsort(-pull[rows].max(axis=1))[:labelled]]:
         target = pull[row].argmax()
         ax.annotate(str(row), (h[row, target], r[row, target]), xytext=(4, 2), textcoords="offset points")
     return ax
@@ -154,7 +156,7 @@ def partial(fit: AdditiveFit | Tuned, term: Any, *, target: int = 0, ax: Axes | 
 
     if isinstance(spec, Factor):
         ax, names = _axes(ax, spec.column, "partial effect"), levels[spec.column]
-        value, error = effect({spec.column: np.array(names)})
+        value, error = effect({spec.column: np.array(names, object)})
         ax.errorbar(range(len(names)), value, 2 * error, fmt="o")
         ax.set_xticks(range(len(names)), [str(name) for name in names], parse_math=False)
         return ax
@@ -172,7 +174,7 @@ def partial(fit: AdditiveFit | Tuned, term: Any, *, target: int = 0, ax: Axes | 
 
     ax, lines = _axes(ax, columns[0], "partial effect"), []
     for level in levels.get(by, [None]):
-        value, error = effect({columns[0]: grids[0], **({} if by is None else {by: np.full(200, level)})})
+        value, error = effect({columns[0]: grids[0], **({} if by is None else {by: [level] * 200})})
         lines += ax.plot(grids[0], value)
         ax.fill_between(grids[0], value - 2 * error, value + 2 * error, color=lines[-1].get_color(), alpha=0.2, lw=0)
     if by is not None:

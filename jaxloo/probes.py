@@ -10,7 +10,7 @@ from jax import Array
 
 from .criteria import gcv
 from .dispatch import check_smoother, read_log_lam
-from .inputs import check_count
+from .inputs import check_count, check_memory
 from .linalg import divide, negligible, solve
 from .objective import Criterion, Objective, read_objective
 from .precision import answer, eps, jit, narrowed, prepare
@@ -190,6 +190,12 @@ def read_probes(key: Any, probes: Any) -> int:
     return check_count("probes", probes, 2)
 
 
+def check_probe_memory(solver: Smoother, count: int, width: int = 0) -> None:
+    """A score holds a few arrays of rows (or `width` coefficients) by probes; deflation, of probes by probes."""
+    needed = 4 * count * (len(solver.response.y) + width + count * solver.deflates)
+    check_memory(f"probes={count}", needed, solver.dtype, "Use fewer; 64 are usually enough.", solver.response.y)
+
+
 def draw_probes(key: Array, weights: Weights, count: int) -> Array:
     signs = jax.random.bits(key, (len(weights.values), count), jnp.uint8) & 1
     root_w = jnp.sqrt(jnp.where(weights.counted, weights.values, jnp.inf))
@@ -204,6 +210,8 @@ def probed(solver: Smoother, probes: Response) -> Probed:
         one_target=solver.one_target,
         penalty_shape=solver.penalty_shape,
         penalty_names=solver.penalty_names,
+        incomplete=solver.incomplete,
+        index_digest=solver.index_digest,
         solver=_bare(solver),
         probes=probes,
         shares=np.ones(probes.y.shape[1], probes.y.dtype),
@@ -219,7 +227,9 @@ def hutchinson(smoother: Smoother, *, key: Array, probes: int = 64) -> Smoother:
     check_smoother(smoother)
     if isinstance(smoother, Probed):
         raise TypeError("smoother already estimates its leverages; pass the exact one.")
-    return probed(smoother, prepare(_respond_to_probes, smoother, key, count=read_probes(key, probes)))
+    count = read_probes(key, probes)
+    check_probe_memory(smoother, count)
+    return probed(smoother, prepare(_respond_to_probes, smoother, key, count=count))
 
 
 @jit("count")

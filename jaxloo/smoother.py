@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .precision import jit
+from .precision import jit, prepare
 from .rows import weighted_total
 from .tree import Tree, static
 
@@ -31,7 +31,7 @@ class Response(Tree):
     """Everything that depends on y. Each leaf ends in a targets axis, so targets can be split apart."""
 
     y: Array  # (n, targets), zero where missing
-    missing: Array | None = None  # (n, targets): NaN in a row of weight zero
+    missing: Array | None = None  # (n, targets): where a row of weight zero lacks y or a covariate
     summary: Any = None  # whatever the smoother computes from y once
 
 
@@ -181,6 +181,8 @@ class Smoother(Tree):
     one_target: bool = static()  # whether the user's y was (n,)
     penalty_shape: tuple[int, ...] | None = static()  # of the user's log_lam: (), (k,), or None for none
     penalty_names: tuple[str, ...] | None = static(default=None)
+    incomplete: Array | None = None  # (n,): rows of weight zero whose covariates are fillers
+    index_digest: Any = None  # of the data's pandas index, which later arguments must share
 
     by_differences: ClassVar[bool] = False  # whether three values are cheaper than two derivatives in one log λ
     by_products: ClassVar[bool] = False  # whether a score is a few products, which are fastest in a CPU's cache
@@ -261,6 +263,14 @@ class Smoother(Tree):
     def penalty_count(self) -> int:
         return 0 if self.penalty_shape is None else (self.penalty_shape or (1,))[0]
 
+    def with_rows(self, incomplete: Any, index_digest: Any) -> Self:
+        """A constructor's last step: note what `inputs` found out about the rows."""
+        if incomplete is None:
+            return self.replace(index_digest=index_digest)
+        missing, valid = prepare(_without_covariates, incomplete, self.response.missing, self.weights, self.valid)
+        response = self.response.replace(missing=missing)
+        return self.replace(response=response, valid=valid, incomplete=incomplete, index_digest=index_digest)
+
     def shaped(self, tree: Any) -> Any:
         """Drop the targets axis if the user's y had none."""
         return jax.tree.map(lambda a: a[..., 0], tree) if self.one_target else tree
@@ -280,6 +290,11 @@ def weigh(weights: Array | None, rows: int, dtype: Any) -> Weights:
     values = jnp.where(weights > 0, weights, 0)  # which also makes the derivative at zero zero
     total = jnp.where(jnp.all(weights >= 0), jnp.sum(values), jnp.nan)
     return Weights(values=values, total=total, count=jnp.sum(values > 0).astype(values.dtype), given=given)
+
+
+@jit()
+def _without_covariates(incomplete: Array, missing: Array, weights: Weights, valid: Array) -> tuple[Array, Array]:
+    return missing | incomplete[:, None], valid & ~jnp.any(incomplete & weights.counted)
 
 
 def observe(y: Array, weights: Weights) -> tuple[Response, Array]:

@@ -4,6 +4,7 @@ One pass reduces [1, X, y] to its triangular factor. Those few rows have the sam
 data, so GCV and the coefficients come from an ordinary smoother on them. LOO takes a second pass.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -21,6 +22,8 @@ from .dense.regression import ols, penalized, ridge
 from .dispatch import read_log_lam, user_shape
 from .fitting import fit
 from .host import aligned
+from .inputs.missing import GIVE_WEIGHT_ZERO, column_lengths
+from .inputs.sentinels import StreamCheck
 from .linalg import cholesky, divide, repair_if, squares
 from .paths import Path
 from .precision import answer, immediately, jit
@@ -87,46 +90,57 @@ def _chunks(X: Any, y: Any, weights: Any, progress: bool) -> Iterator[tuple[np.n
     with progress_bar(progress, total=None if y is None else len(X), unit="rows") as bar:
         for piece in pieces:
             first = piece if first is None else first
-            part_X, part_y, part_w = _read_piece(piece, first, seen)
-            start, seen = 0, seen + len(part_X)
+            part_X, part_y, part_w, lengths = _read_piece(piece, first, seen)
+            p, start = part_X.shape[1], 0
+            if seen == 0:
+                sentinels, length = StreamCheck(p, inputs.column_names(first[0])), _chunk_length(p + part_y.shape[1])
+            sentinels.note(lengths)
             while start < len(part_X):
                 if filled == 0:
-                    width = part_X.shape[1] + part_y.shape[1]
-                    length = max(_CHUNK_NUMBERS // width, 4 * width)
-                    rows, w = aligned((length, width), np.float64), np.zeros(length)
-                count = min(len(w) - filled, len(part_X) - start)
+                    rows, w = aligned((length, p + part_y.shape[1]), np.float64), np.zeros(length)
+                count = min(length - filled, len(part_X) - start)
                 source, place = slice(start, start + count), slice(filled, filled + count)
-                rows[place, : part_X.shape[1]], w[place] = part_X[source], part_w[source]
-                rows[place, part_X.shape[1] :] = np.where(part_w[source, None] > 0, part_y[source], 0)
-                start, filled = start + count, (filled + count) % len(w)
-                if filled == 0:
+                rows[place, :p], rows[place, p:], w[place] = part_X[source], part_y[source], part_w[source]
+                rows[place][w[place] == 0] = 0
+                start, filled, seen = start + count, (filled + count) % length, seen + count
+                if filled == 0 and w.any():
+                    sentinels.check(rows[:, :p], w, seen - length)
                     yield rows, w, first
             if bar is not None:
                 bar.update(len(part_X))
-    if filled:
+    if filled and w.any():
         rows[filled:] = 0
+        sentinels.check(rows[:, :p], w, seen - filled)
         yield rows, w, first
 
 
-def _read_piece(piece: Any, first: Any, seen: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _chunk_length(width: int) -> int:
+    length = max(_CHUNK_NUMBERS // width, 4 * width)
+    inputs.check_memory(f"Streaming {width} columns", 2 * length * width + 4 * width**2, np.float64, "Use matrix_free.")
+    return length
+
+
+def _read_piece(piece: Any, first: Any, seen: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """X, y (rows, targets), the weights, and the lengths of X's columns in the rows that count."""
     if not isinstance(piece, tuple | list) or len(piece) not in (2, 3):
         raise TypeError(f"Each chunk must be (X, y) or (X, y, weights), but one is a {type(piece).__name__}.")
     X, y, weights = piece[0], piece[1], piece[2] if len(piece) == 3 else None
+    names = inputs.column_names(first[0])
     try:
-        matrix = inputs.read_matrix("X", inputs.by_name(X, inputs.column_names(first[0])))
-        inputs.check_finite("X", matrix, inputs.column_names(first[0]))
+        matrix = np.asarray(inputs.read_matrix("X", inputs.by_name(X, names)))
         if (matrix.shape[1:], np.shape(y)[1:]) != (np.shape(first[0])[1:], np.shape(first[1])[1:]):
             raise ValueError(f"X and y have shapes {matrix.shape} and {np.shape(y)}, unlike those of the first chunk.")
-        if len(matrix) == len(y) == 0 or (weights is not None and not np.any(weights)):
-            return np.empty((0, 0)), np.empty((0, 0)), np.empty(0)
-        y, weights = inputs.read_response(y, weights, len(matrix), beside=X)
+        inputs.check_aligned({"X": X, "y": y, "weights": weights})
+        w = np.ones(len(matrix)) if weights is None else np.asarray(inputs.read_numbers("weights", weights))
+        if len(matrix) == len(y) and w.shape == (len(y),) and not w.any():
+            return matrix, np.zeros((len(y), math.prod(np.shape(y)[1:]))), w, np.zeros(matrix.shape[1])
+        y = np.asarray(inputs.read_response(y, None if weights is None else w, len(matrix))[0])
+        if not np.isfinite(lengths := column_lengths(matrix)).all():
+            inputs.check_finite("X", matrix, names, w > 0, GIVE_WEIGHT_ZERO)
+            lengths = column_lengths(matrix[w > 0])
     except ValueError as error:
         raise ValueError(f"In the chunk that starts at row {seen}: {error}") from None
-    return (
-        np.asarray(matrix),
-        np.asarray(y).reshape(len(y), -1),
-        np.ones(len(y)) if weights is None else np.asarray(weights),
-    )
+    return matrix, y.reshape(len(y), -1), w, lengths
 
 
 def _with_ones(rows: Array, origin: Array) -> Array:

@@ -10,7 +10,7 @@ import jaxloo as jl
 
 KEY = jax.random.key(0)
 random = np.random.default_rng(0)
-X = scipy.sparse.random_array((90, 30), density=0.15, rng=random).tolil()
+X = scipy.sparse.random_array((90, 30), density=0.15, random_state=random).tolil()
 X[3] = 1.0  # a long row, which is stored in pieces
 y, w = X @ random.normal(size=30) + 0.5 * random.normal(size=90) + 100, np.r_[0, random.uniform(0.5, 2, 89)]
 D = np.diff(np.eye(30), axis=0)
@@ -63,7 +63,7 @@ def test_an_unfinished_solve_is_not_a_score(penalties):
 
 @pytest.mark.slow
 def test_accuracy_at_the_default_probes():
-    big = scipy.sparse.random_array((6000, 2000), density=0.005, rng=random)
+    big = scipy.sparse.random_array((6000, 2000), density=0.005, random_state=random)
     target = big @ random.normal(size=2000) + 2 * random.normal(size=6000)
     free, exact = jl.matrix_free(big, target, key=KEY), jl.ridge(big.toarray(), target)
     for criterion in (jl.gcv, jl.loo):

@@ -8,6 +8,7 @@ made identifiable by keeping each such product once.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -64,6 +65,22 @@ class Layout:
     levels: int
 
 
+def size_of(terms: list[Term], levels: Levels) -> tuple[int, int]:
+    """Upper bounds on the model matrix's columns and on the penalties' rows, without building either."""
+    width = penalised = 0
+    for term in terms:
+        columns, penalties = _level_count(term, levels), int(isinstance(term, Factor) and term.random)
+        if isinstance(term, Smooth):
+            columns, penalties = columns * math.prod(m.k for m in term.margins), len(term.margins)
+        width, penalised = width + columns, penalised + columns * penalties
+    return width, penalised
+
+
+def _level_count(term: Term, levels: Levels) -> int:
+    column = term.by if isinstance(term, Smooth) else term.column if isinstance(term, Factor) else None
+    return 1 if column is None else len(levels[column])
+
+
 def lay_out(terms: list[Term], levels: Levels) -> tuple[tuple[Layout, ...], list[Penalty], tuple[str, ...]]:
     """The terms' layouts, the penalties and their names."""
     # Which levels of which factor each product of straight lines already covers; None for all rows.
@@ -76,9 +93,7 @@ def lay_out(terms: list[Term], levels: Levels) -> tuple[tuple[Layout, ...], list
 
     layouts, penalties, names, start = [], [], [], 0
     for term in terms:
-        count = len(
-            levels.get(term.by if isinstance(term, Smooth) else term.column if isinstance(term, Factor) else None, [0])
-        )
+        count = _level_count(term, levels)
         kept: tuple[tuple[int, ...], ...] = ((0,),)
         if isinstance(term, Smooth):
             kept, position = kept_by_term[term], start

@@ -1,5 +1,7 @@
 """`additive`, and what its fit reports."""
 
+import functools
+import operator
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from .. import inputs
-from ..axis import Axis, read_axis
+from ..axis import Axis, read_covariate
 from ..dense.linear import Linear
 from ..dense.orthonormal import Centre
 from ..dense.penalties import Penalties, analyse, owners_of, read_penalties
@@ -19,8 +21,8 @@ from ..float32 import check_not_flattened
 from ..precision import answer, jit, narrowed, prepare
 from ..smoother import Predictor, Smoother, Weights, weigh
 from ..tree import is_concrete, static
-from .design import Columns, Design, Layout, design_for, key, lay_out
-from .table import codes_of, column_of, levels_of, read_table
+from .design import Columns, Design, Layout, Levels, design_for, key, lay_out, size_of
+from .table import check_not_measured, read_factor, read_table, select_columns
 from .terms import Factor, Smooth, Term
 
 
@@ -62,19 +64,28 @@ class AdditiveFit(Fit):
         """
         index = self.terms.index(self.term(term).name)
         columns = self.predictor.rows if new is None else self.predictor.read(new, only=index)
-        arrays = (self.predictor, self.parameters, self.shared["inverse"][index], columns)
+        incomplete = self.predictor.incomplete if new is None else None
+        arrays = (self.predictor, self.parameters, self.shared["inverse"][index], columns, incomplete)
         return answer(self.df.dtype, lambda: _partial(*arrays, index))
 
 
 @jit("index")
-def _partial(predictor: "AdditivePredictor", parameters: Any, inverse: Array, columns: Columns, index: int) -> Partial:
+def _partial(
+    predictor: "AdditivePredictor",
+    parameters: Any,
+    inverse: Array,
+    columns: Columns,
+    incomplete: Array | None,
+    index: int,
+) -> Partial:
     predictor, parameters, inverse, columns = narrowed((predictor, parameters, inverse, columns))
     layout, centre = predictor.design.layouts[index], predictor.centre
     span = slice(layout.start, layout.stop)
     X = (predictor.design.term(index, columns, inverse.dtype) - centre.origin[span]) - centre.offset[span]
     spread = jnp.einsum("ij,jk...,ik->i...", X, inverse, X)
     spread = spread[:, None] if spread.ndim < parameters["coef"].ndim else spread
-    return Partial(X @ parameters["coef"][span], jnp.sqrt(jnp.maximum(spread, 0) * parameters["variance"]))
+    found = Partial(X @ parameters["coef"][span], jnp.sqrt(jnp.maximum(spread, 0) * parameters["variance"]))
+    return found if incomplete is None else Partial(*(jnp.where(incomplete, jnp.nan, part.T).T for part in found))
 
 
 class AdditivePredictor(Predictor):
@@ -82,6 +93,7 @@ class AdditivePredictor(Predictor):
     centre: Centre
     axes: dict[str, Axis]
     rows: Columns
+    incomplete: Array | None  # as in `Smoother`
     levels: tuple[tuple[Hashable, tuple[Any, ...]], ...] = static()
     names: inputs.Names = static()
 
@@ -96,10 +108,13 @@ class AdditivePredictor(Predictor):
         else:
             table = read_table("new", new)
             if self.names is not None and frame is not None:  # a position means the column that stood there
-                table = {c: column_of("new", table, c if c in self.names else self.names[c]) for c in used}  # type: ignore[call-overload]
-        numbers = {key(c): self.axes[key(c)].measure(f"Column {c!r}", column_of("new", table, c)) for c in numeric}
-        codes = {key(c): codes_of(c, column_of("new", table, c), dict(self.levels)[c]) for c in categorical}
-        return _checked_columns("new", numbers, codes)
+                stood = {c: c if c in self.names else self.names[c] for c in used}  # type: ignore[call-overload]
+                table = select_columns("new", table, list(stood.values()))
+                table = {c: table[stood[c]] for c in used}
+        table = select_columns("new", table, used)
+        numbers = {key(c): self.axes[key(c)].measure(f"Column {c!r}", table[c]) for c in numeric}
+        codes = {key(c): read_factor(c, table[c], dict(self.levels)[c])[1] for c in categorical}
+        return Columns(numbers=numbers, codes=codes)
 
     def grid(self, column: Hashable, points: int) -> np.ndarray:
         """Even steps over a numeric column's range, in its own units."""
@@ -140,18 +155,10 @@ def _columns_used(terms: list[Term]) -> tuple[list[Hashable], list[Hashable]]:
     return list(dict.fromkeys(numeric)), list(dict.fromkeys(c for c in categorical if c is not None))
 
 
-def _checked_columns(name: str, numbers: dict[str, Any], codes: dict[str, Any]) -> Columns:
-    if len({len(column) for column in (*numbers.values(), *codes.values())}) > 1:
-        raise ValueError(f"The columns of {name} differ in length; give each one value a row.")
-    return Columns(numbers=numbers, codes=codes)
-
-
 def _read_terms(terms: Any) -> list[Term]:
     listed = list(terms) if isinstance(terms, Iterable) else [terms]
     if not listed or not all(isinstance(term, Term) for term in listed):
         raise TypeError(f"terms must be a list made with jaxloo.spline, tensor, linear and factor, but is {terms!r}.")
-    factors = {term.column for term in listed if isinstance(term, Factor)}
-    listed += [Factor(column) for column in _columns_used(listed)[1] if column not in factors]
     names = [term.name for term in listed]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ValueError(f"terms lists {sorted(repeated)} more than once; keep one of each.")
@@ -169,31 +176,40 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
         y, weights: as for `ols`.
         terms: a list made with `spline`, `tensor`, `linear` and `factor`.
     """
-    terms, table = _read_terms(terms), read_table("data", data)
+    terms = _read_terms(terms)
     numeric, categorical = _columns_used(terms)
-    read = {key(c): read_axis(f"Column {c!r}", column_of("data", table, c)) for c in numeric}
-    listed = {term.column: term.levels for term in terms if isinstance(term, Factor)}
-    levels = {c: listed[c] or levels_of(c, column_of("data", table, c)) for c in categorical}
-    codes = {key(c): codes_of(c, column_of("data", table, c), levels[c]) for c in categorical}
-    columns = _checked_columns("data", {name: distances for name, (_, distances, _) in read.items()}, codes)
-    n = len(next(iter({**columns.numbers, **codes}.values())))
-    y, weights = inputs.read_response(y, weights, n, beside=data)
+    table = select_columns("data", read_table("data", data), numeric + categorical)
+    given = {**{f"column {c!r}": values for c, values in table.items()}, "y": y, "weights": weights}
+    inputs.check_aligned(given)
+    n, index = len(next(iter(table.values()))), inputs.index_digest(*given.values())
+    y, weights = inputs.read_response(y, weights, n)
+
+    read = {key(c): read_covariate(f"Column {c!r}", table[c], weights) for c in numeric}
+    listed, levels, codes = {term.column: term.levels for term in terms if isinstance(term, Factor)}, {}, {}
+    for c in categorical:
+        levels[c], codes[key(c)] = read_factor(c, table[c], listed.get(c), weights)
+        if c not in listed:
+            check_not_measured(c, table[c], levels[c])
+            terms.append(Factor(c))
+    incomplete = None
+    if weights is not None:
+        incomplete = _any_of([*(c.incomplete for c in read.values()), *(code < 0 for code in codes.values())])
+        codes = {name: code.clip(0) for name, code in codes.items()}
+    columns = Columns(numbers={name: covariate.distances for name, covariate in read.items()}, codes=codes)
     for column in {c for term in terms if isinstance(term, Smooth) for c in term.columns}:
         x = columns.numbers[key(column)]
         if is_concrete((x, weights)) and np.ptp(x if weights is None else x[np.asarray(weights) > 0]) == 0:
             raise ValueError(f"Column {column!r} has only one distinct value, and a spline needs two; drop the term.")
 
+    _check_memory(terms, levels, y)
     layouts, penalty_list, penalty_names = lay_out(terms, levels)
-    width, dtype = layouts[-1].stop, inputs.float_type(*(given for _, _, given in read.values()), y, weights=weights)
+    width, dtype = layouts[-1].stop, inputs.float_type(*(c.given for c in read.values()), y, weights=weights)
     if width == 0:
         raise ValueError("terms holds only factors with one level, which leaves nothing to fit.")
-    inputs.check_memory(
-        f"A model matrix of shape {(n, width)}", 2 * n * width + 4 * min(n, width) ** 2, dtype, "Lower k."
-    )
     row_weights = prepare(weigh, inputs.own(weights, dtype), rows=n, dtype=dtype)
-    check_not_flattened({f"Column {name}": given for name, (_, _, given) in read.items()}, row_weights)
+    check_not_flattened({f"Column {name}": covariate.given for name, covariate in read.items()}, row_weights)
     columns = columns.replace(numbers={name: inputs.own(x, dtype) for name, x in columns.numbers.items()})
-    axes = {name: axis for name, (axis, _, _) in read.items()}
+    axes = {name: covariate.axis for name, covariate in read.items()}
     design, X = prepare(
         _build, columns, {name: axis.origin for name, axis in axes.items()}, row_weights, layouts=layouts
     )
@@ -207,13 +223,32 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
         centre=smoother.model.centre,
         axes=axes,
         rows=columns,
+        incomplete=incomplete,
         levels=tuple(levels.items()),
         names=inputs.column_names(data),
     )
     spans = [np.arange(width, dtype=np.int32)[penalty.columns] for penalty in penalty_list] or [np.arange(0)]
     supports = np.repeat(np.arange(len(spans), dtype=np.int32), list(map(len, spans))), np.concatenate(spans)
     model = Additive(**{**vars(smoother.model), "supports": supports}, terms=predictor)
-    return smoother.replace(model=model, penalty_shape=shape if blocks else None, penalty_names=penalty_names)
+    smoother = smoother.replace(model=model, penalty_shape=shape if blocks else None, penalty_names=penalty_names)
+    return smoother.with_rows(incomplete, index)
+
+
+def _any_of(masks: list[Any]) -> Any:
+    """The union of masks, or None if it is known to be empty."""
+    masks = [mask for mask in masks if mask is not None and (not is_concrete(mask) or mask.any())]
+    return functools.reduce(operator.or_, masks) if masks else None
+
+
+def _check_memory(terms: list[Term], levels: Levels, y: Any) -> None:
+    (width, penalised), n = size_of(terms, levels), len(y)
+    job, remedy = (
+        f"A model of {n:,} rows and {width:,} coefficients",
+        "Lower k or the number of levels, or use matrix_free.",
+    )
+    # The penalties are taken apart on the host, and a float32 model matrix is often factorised in float64.
+    inputs.check_memory(job, (8 * penalised + 2 * width) * width, np.float64, remedy)
+    inputs.check_memory(job, 2 * n * width + 4 * min(n, width) ** 2, np.float64, remedy, y)
 
 
 @jit("layouts")

@@ -117,17 +117,10 @@ def kernel_ridge(K: Any, y: Any, *, weights: Any = None, intercept: bool = False
         K: a symmetric, positive semi-definite kernel (n, n), which may be singular, or k of them.
         y, weights, intercept: as for `ols`.
     """
-    kernels, intercept = inputs.read_numbers("K", K), inputs.check_flag("intercept", intercept)
-    if kernels.ndim not in (2, 3) or kernels.shape[-1] != kernels.shape[-2] or 0 in kernels.shape:
-        raise ValueError(f"K must have shape (n, n) or (k, n, n), but has shape {kernels.shape}.")
+    intercept, index = inputs.check_flag("intercept", intercept), inputs.index_digest(y, weights)
+    kernels, y, weights, incomplete = inputs.read_kernels(K, y, weights)
     n, shape = kernels.shape[-1], kernels.shape[:-2]
-    y, weights = inputs.read_response(y, weights, n)
     dtype = inputs.float_type(kernels, y, weights=weights)
-    if is_concrete(kernels):
-        inputs.check_memory(
-            f"A kernel on {n} rows", 2 * kernels.size + 3 * n * n, dtype, "Use additive, or ridge on features."
-        )
-    inputs.check_finite("K", kernels)
     given_eps = eps(kernels) if jnp.issubdtype(kernels.dtype, jnp.floating) else 2.0**-52
     kernels, y, weights = (inputs.own(array, dtype) for array in (kernels, y, weights))
     row_weights = prepare(weigh, weights, rows=n, dtype=dtype)
@@ -158,7 +151,7 @@ def kernel_ridge(K: Any, y: Any, *, weights: Any = None, intercept: bool = False
         intercept=intercept,
         floor=floor,
         strict=strict,
-    )
+    ).with_rows(incomplete, index)
 
 
 def _decompose(K: Array, weights: Weights, owners: Owners, intercept: bool) -> Decomposition:

@@ -27,7 +27,7 @@ def ols(X: Any, y: Any, *, weights: Any = None, intercept: bool = True) -> Smoot
     Args:
         X: (n, p), any array-like or a data frame.
         y: (n,) or (n, targets).
-        weights: (n,), not negative. A zero deletes its row, where y may then be NaN.
+        weights: (n,), not negative. A zero deletes its row, where X and y may then be NaN.
         intercept: whether to add an unpenalised constant.
     """
     return ridge(X, y, weights=weights, intercept=intercept).replace(penalty_shape=None)
@@ -40,16 +40,16 @@ def ridge(X: Any, y: Any, *, groups: Any = None, weights: Any = None, intercept:
         X, y, weights, intercept: as for `ols`.
         groups: a label for each column. Each label gets its own λ, in sorted order of the labels.
     """
-    matrix, y, weights = _read_data(X, y, weights)
+    index = inputs.index_digest(X, y, weights)
+    matrix, y, weights, incomplete = inputs.read_design(X, y, weights)
     if groups is None:
         labels, shape, group_names = np.zeros(matrix.shape[1], np.int32), (), None
     else:
         levels, labels = inputs.read_labels("groups", groups, matrix.shape[1])
         shape, group_names = levels.shape, tuple(map(str, levels.tolist()))
     penalties = Penalties(owners=owners_of(labels, (shape or (1,))[0]))
-    return regression(matrix, y, weights, intercept, penalties, (), shape, inputs.column_names(X)).replace(
-        penalty_names=group_names
-    )
+    smoother = regression(matrix, y, weights, intercept, penalties, (), shape, inputs.column_names(X))
+    return smoother.replace(penalty_names=group_names).with_rows(incomplete, index)
 
 
 def penalized(X: Any, y: Any, penalties: Any, *, weights: Any = None, intercept: bool = True) -> Smoother:
@@ -60,24 +60,13 @@ def penalized(X: Any, y: Any, penalties: Any, *, weights: Any = None, intercept:
         penalties: one symmetric, positive semi-definite (p, p) matrix, or k of them, which may overlap,
             or a list of `Penalty`.
     """
-    matrix, y, weights = _read_data(X, y, weights)
+    index = inputs.index_digest(X, y, weights)
+    matrix, y, weights, incomplete = inputs.read_design(X, y, weights)
     names = inputs.column_names(X)
     inputs.check_memory("penalized", 3 * matrix.shape[1] ** 2, np.float64, "Use ridge with groups, or matrix_free.")
     blocks, shape = read_penalties(penalties, matrix.shape[1], names)
-    return regression(matrix, y, weights, intercept, analyse(blocks, matrix.shape[1]), blocks, shape, names)
-
-
-def _read_data(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
-    matrix = inputs.read_matrix("X", X)
-    n, p = matrix.shape
-    if p == 0:
-        raise ValueError(f"X has shape {matrix.shape}; it needs at least one column.")
-    if is_concrete(matrix):
-        needed = 2 * n * p + 4 * min(n, p) ** 2
-        inputs.check_memory(f"Factorising X of shape {(n, p)}", needed, inputs.float_type(matrix), "Use matrix_free.")
-    y, weights = inputs.read_response(y, weights, n, beside=X)
-    inputs.check_finite("X", matrix, inputs.column_names(X))
-    return matrix, y, weights
+    smoother = regression(matrix, y, weights, intercept, analyse(blocks, matrix.shape[1]), blocks, shape, names)
+    return smoother.with_rows(incomplete, index)
 
 
 def regression(

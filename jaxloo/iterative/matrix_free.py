@@ -12,10 +12,10 @@ from .. import inputs
 from ..float32 import check_not_flattened
 from ..linalg import squares
 from ..precision import eps, jit, prepare
-from ..probes import draw_probes, probed, read_probes
+from ..probes import check_probe_memory, draw_probes, probed, read_probes
 from ..smoother import RANGE_MARGIN, Response, Smoother, Weights, observe, weigh
 from ..tree import is_concrete
-from .operators import Operator, entries, read_operator
+from .operators import Operator, entries, read_design, read_operator
 from .solver import Iterative
 
 
@@ -49,13 +49,14 @@ def matrix_free(
         max_iterations: for each solve.
     """
     count, given = read_probes(key, probes), entries("X", X)
+    index = inputs.index_digest(X, y, weights)
     y, weights = inputs.read_response(y, weights, beside=X)
     dtype = inputs.float_type(*([] if given is None else [given]), y, weights=weights)
     shape = tuple(np.atleast_1d(len(y) if coef_shape is None else coef_shape).tolist())
-    operator = read_operator("X", X, shape, dtype)
+    operator, incomplete = read_design(X, weights, len(y), shape, dtype)
     shape = shape if given is None or coef_shape is not None else operator.shape[1:]
-    if operator.shape != (len(y), np.prod(shape)):
-        raise ValueError(f"X has shape {operator.shape}, but y has {len(y)} rows and the coefficients shape {shape}.")
+    if operator.shape[1] != np.prod(shape):
+        raise ValueError(f"X has shape {operator.shape}, but the coefficients have shape {shape}.")
 
     several = isinstance(penalties, list | tuple)
     listed = (
@@ -83,8 +84,9 @@ def matrix_free(
     for fault, found in faults.items() if is_concrete(faults) else ():
         if found:
             raise ValueError(fault)
+    check_probe_memory(solver, count, operator.shape[1])
     response, on_probes = prepare(_respond, solver, key, count=count)
-    return probed(solver.replace(response=response), on_probes)
+    return probed(solver.replace(response=response), on_probes).with_rows(incomplete, index)
 
 
 @jit("coef_shape", "intercept", "max_iterations", "penalty_shape")

@@ -15,6 +15,7 @@ from jax.experimental import sparse as jax_sparse
 from jax.tree_util import Partial
 
 from .. import inputs
+from ..inputs.missing import fill_incomplete_sparse
 from ..precision import immediately
 from ..tree import Tree, is_concrete, static
 
@@ -136,6 +137,37 @@ def entries(name: str, value: Any) -> Any:
 
 
 def read_operator(name: str, value: Any, coef_shape: tuple[int, ...], dtype: Any) -> Operator:
+    """A penalty, or rows to predict at."""
+    matrix = _read(name, value, coef_shape, dtype)
+    if scipy.sparse.issparse(matrix):
+        if not (finite := np.isfinite(matrix.data)).all():
+            row, column = np.searchsorted(matrix.indptr, finite.argmin(), "right") - 1, matrix.indices[finite.argmin()]
+            raise ValueError(f"{name} has NaN or infinity at row {row}, column {column}; remove or replace it.")
+    elif not isinstance(matrix, Operator):
+        inputs.check_finite(name, matrix, inputs.column_names(value))
+    return _as_operator(matrix, dtype)
+
+
+def read_design(X: Any, weights: Any, rows: int, coef_shape: tuple[int, ...], dtype: Any) -> tuple[Operator, Any]:
+    """X, and its incomplete rows, as from `inputs.fill_incomplete`."""
+    matrix, incomplete = _read("X", X, coef_shape, dtype), None
+    if matrix.shape[0] != rows:
+        raise ValueError(f"X has shape {matrix.shape}, but y has {rows} rows.")
+    if scipy.sparse.issparse(matrix):
+        matrix, incomplete = fill_incomplete_sparse("X", matrix, weights)
+    elif not isinstance(matrix, Operator):
+        matrix, incomplete = inputs.fill_incomplete("X", matrix, weights, inputs.column_names(X))
+    return _as_operator(matrix, dtype), incomplete
+
+
+def _as_operator(matrix: Any, dtype: Any) -> Operator:
+    if scipy.sparse.issparse(matrix):
+        return Sparse(shape=matrix.shape, by_row=_segments(matrix), by_column=_segments(matrix.tocsc()))
+    return matrix if isinstance(matrix, Operator) else Dense(shape=matrix.shape, matrix=inputs.own(matrix, dtype))
+
+
+def _read(name: str, value: Any, coef_shape: tuple[int, ...], dtype: Any) -> Any:
+    """An array or a CSR matrix, whose cells are yet to be checked, or an operator whose cells cannot be."""
     entries(name, value)
     if callable(value):
         return _read_function(name, value, coef_shape, dtype)
@@ -153,16 +185,10 @@ def read_operator(name: str, value: Any, coef_shape: tuple[int, ...], dtype: Any
             return Sparse(shape=value.shape, by_row=by_row, by_column=by_column)  # type: ignore[arg-type]
         value = scipy.sparse.coo_array((data, (rows, columns)), shape=value.shape)
     if not scipy.sparse.issparse(value):
-        matrix = inputs.read_matrix(name, value)
-        inputs.check_finite(name, matrix)
-        return Dense(shape=matrix.shape, matrix=inputs.own(matrix, dtype))
+        return inputs.read_matrix(name, value)
     if value.ndim != 2 or 0 in value.shape:
         raise ValueError(f"{name} must have shape (rows, columns), with some of each, but has shape {value.shape}.")
-    matrix = scipy.sparse.csr_array(value, dtype=dtype)
-    if not (finite := np.isfinite(matrix.data)).all():
-        row, column = np.searchsorted(matrix.indptr, finite.argmin(), "right") - 1, matrix.indices[finite.argmin()]
-        raise ValueError(f"{name} has NaN or infinity at row {row}, column {column}; remove or replace it.")
-    return Sparse(shape=matrix.shape, by_row=_segments(matrix), by_column=_segments(matrix.tocsc()))
+    return scipy.sparse.csr_array(value, dtype=dtype)
 
 
 def _read_function(name: str, function: Callable[..., Any], coef_shape: tuple[int, ...], dtype: Any) -> Function:

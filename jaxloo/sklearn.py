@@ -140,7 +140,7 @@ def _why_not_finite(estimator: Any, smoother: Smoother, choice: _Choice) -> str:
     if estimator.cv is not None:
         return "a fold holds the only rows of an unpenalised effect, such as a rare level. Merge it, or change cv"
     undefined = np.isnan(loo_residuals(smoother, choice.log_lam)).reshape(len(smoother.response.y), -1).any(axis=1)
-    rows = np.flatnonzero(undefined & np.asarray(smoother.weights.counted)).tolist()
+    rows = np.flatnonzero(undefined & (np.asarray(smoother.weights.values) > 0)).tolist()
     if estimator.criterion == "loo" and rows:
         return (
             f"rows {rows[:10]} have leverage 1, as the only row of a level does, so nothing predicts them once they "

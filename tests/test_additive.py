@@ -94,3 +94,16 @@ def test_a_traced_factor_with_its_levels_listed():
     scores = jax.vmap(score)(np.stack([table, table + [0, 1]]))
     close(scores[0], score(table))
     assert np.isnan(scores[1])
+
+
+def test_by_takes_a_factor():
+    assert jl.tensor(jl.spline("a", 5, by="g"), "b") == jl.tensor("a", "b", by="g")
+    with pytest.raises(ValueError, match="one by"):
+        jl.tensor(jl.spline("a", by="g"), "b", by="h")
+    dose = LEVELS @ [0.5, 1, 2]
+    for measured in (DATA.b, dose, np.arange(N)):
+        with pytest.raises(ValueError, match="by='g'.*tensor"):
+            jl.additive(DATA.assign(g=measured), y, [jl.spline("a", by="g")])
+    terms = [jl.spline("a", k=5, by="g"), jl.linear("a")]
+    for levels, listed in [(2 * dose, []), (pd.Categorical(dose), []), (dose, [jl.factor("g")])]:
+        assert jl.additive(DATA.assign(g=levels), y, terms + listed).penalty_shape == (3,)

@@ -1,11 +1,14 @@
+import datetime
 import pickle
 
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
 from oracles import close
 from sklearn import linear_model
 from sklearn.datasets import load_diabetes, load_wine
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -61,6 +64,67 @@ def test_additive_on_a_frame_with_text():
         RidgeCV().fit(frame, y)
     with pytest.raises(ValueError, match="index"):
         RidgeCV().fit(frame[["bmi"]], pd.Series(y)[::-1])
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("f4", 1e3), ("f8", 1e8)])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_linear_kernel_far_from_zero(dtype, offset, intercept):
+    data = (20 * X[:30, :3] + offset).astype(dtype)
+    model = KernelRidgeCV([0.5], kernel="linear", fit_intercept=intercept).fit(data, y[:30])
+    with mpmath.workdps(60):
+        rows = mpmath.matrix(data.tolist())
+        # A constant this large in the kernel is an intercept.
+        inverse = (rows * rows.T + intercept * mpmath.ones(30) * 10**30 + mpmath.eye(30) / 2) ** -1
+        dual = np.array((inverse * mpmath.matrix(y[:30].tolist())).tolist(), float)[:, 0]
+        errors = dual / [float(inverse[i, i]) for i in range(30)]
+    close(model.dual_coef_, dual, 1e-6)
+    close(model.best_score_, -np.mean(errors**2), 1e-6)
+    close(model.predict(data), y[:30] - dual / 2, 1e-6)
+
+
+def test_linear_kernel_with_no_penalty():
+    model = KernelRidgeCV([0], kernel="linear").fit(X[:30, :3], y[:30], w[:30])
+    want = linear_model.LinearRegression().fit(X[:30, :3], y[:30], w[:30]).predict(X[:, :3])
+    close(X[:, :3] @ model.X_fit_.T @ model.dual_coef_ + model.intercept_, want)
+
+
+def test_the_edge_of_a_grid():
+    models = [RidgeCV(scale * ALPHAS[::-1]).fit(X, y) for scale in (1e-6, 1, 1e4)]
+    assert [(model.at_bound_, model.converged_) for model in models] == [(1, True), (0, True), (-1, True)]
+
+
+def test_a_level_seen_once_is_named():
+    frame = pd.DataFrame({"bmi": X[:, 2], "sex": np.where(np.arange(len(y)) == 7, "b", "a")})
+    with pytest.warns(ConvergenceWarning, match=r"rows \[7\] have leverage 1"):
+        assert not AdditiveRegressor(criterion="loo").fit(frame, y).converged_
+
+
+def test_default_terms():
+    steps = np.arange(60) % 5
+    frame = pd.DataFrame({"x": steps.astype(object)})
+    close(AdditiveRegressor().fit(frame, (steps - 2) ** 2 + 1e-3 * w[:60]).predict(frame), (steps - 2) ** 2, 1e-3)
+    frame["x"] = [datetime.date(2024, 1, 1 + step) for step in steps]
+    assert AdditiveRegressor().fit(frame, y[:60]).fit_.terms == ("spline(x)",)
+
+
+@pytest.mark.parametrize("model", [RidgeCV(), RidgeClassifierCV(), KernelRidgeCV(), AdditiveRegressor()], ids=repr)
+def test_bad_cells(model):
+    frame, cell = pd.DataFrame(X[:60, 2:4], columns=["a", "b"]), np.arange(120).reshape(60, 2) == 15
+    for data, message in [
+        (frame.mask(cell, 1e20), r"1e\+20 at row 7"),
+        (frame.mask(cell), "'b'"),
+        (np.ma.array(frame, mask=cell), "missing.*row 7"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.fit(data, y[:60] > 150)
+
+
+def test_untidy_frames_and_rows_of_weight_zero():
+    frame, gap = pd.DataFrame(X).astype({1: pd.SparseDtype(float, 0)}), np.arange(len(y)) == 7
+    frame[0] = frame[0].mask(gap)
+    ours = RidgeCV(ALPHAS).fit(frame, np.where(gap, np.nan, y), w * ~gap)
+    theirs = linear_model.RidgeCV(ALPHAS).fit(X[~gap], y[~gap], w[~gap])
+    close(ours.predict(frame[~gap]), theirs.predict(X[~gap]), 1e-7)
 
 
 @pytest.mark.slow

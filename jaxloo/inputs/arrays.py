@@ -83,10 +83,7 @@ def _series_cells(name: str, series: nw.Series[Any]) -> Cells:
 
 def _object_cells(name: str, array: np.ndarray, masked: Any) -> Cells:
     not_available = getattr(nw.dependencies.get_pandas(), "NA", None)
-    absent = (
-        item is None or item is not_available or (item != item) is True or (item != item) is np.True_
-        for item in array.flat
-    )
+    absent = (item is None or item is not_available or _is_nan(item) for item in array.flat)
     masked = masked | np.fromiter(absent, bool, array.size).reshape(array.shape)
     present = array[~masked]
     if present.size and any(all(isinstance(item, kind) for item in present) for kind in (times.DATES, times.DURATIONS)):
@@ -95,6 +92,11 @@ def _object_cells(name: str, array: np.ndarray, masked: Any) -> Cells:
         array[~masked] = converted
         return Cells(array, masked, zoned)
     return Cells(array, masked)
+
+
+def _is_nan(item: Any) -> bool:
+    """NaN and NaT, of any library, are the scalars that differ from themselves."""
+    return isinstance(differs := item != item, bool | np.bool_) and bool(differs)
 
 
 def _is_number(item: Any) -> bool:
@@ -108,12 +110,16 @@ def read_numbers(name: str, value: Any) -> Any:
     if scipy.sparse.issparse(value):
         raise TypeError(f"{name} is a sparse matrix; use matrix_free, or pass {name}.toarray().")
     if (frame := as_frame(value)) is not None:
-        columns = [read_numbers(f"{name}'s column {s.name!r}", s.to_native()) for s in frame.iter_columns()]
+        columns = [_series_numbers(f"{name}'s column {s.name!r}", s) for s in frame.iter_columns()]
         return np.array(columns).T if columns else np.empty((len(frame), 0))
-    if as_series(value) is None:
-        return numbers_of(name, read_cells(name, value))
-    check_not_categorical(name, value)
-    column = numbers_of(name, read_cells(name, value))
+    if (series := as_series(value)) is not None:
+        return _series_numbers(name, series)
+    return numbers_of(name, read_cells(name, value))
+
+
+def _series_numbers(name: str, series: nw.Series[Any]) -> np.ndarray:
+    check_not_categorical(name, series)
+    column = numbers_of(name, _series_cells(name, series))
     return column if column.dtype.kind == "f" else column.astype(np.float64)
 
 

@@ -10,11 +10,12 @@ import numpy as np
 from ..tree import is_concrete
 
 Names = tuple[Any, ...] | None
+_PLAIN = (np.ndarray, jax.Array, np.generic, float, int, list, tuple)  # not worth asking narwhals about
 
 
 def as_frame(data: Any) -> nw.DataFrame[Any] | None:
     """`data` as a narwhals frame, or None if it is not a frame."""
-    if isinstance(data, np.ndarray | jax.Array):
+    if isinstance(data, _PLAIN):
         return None
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     return frame if isinstance(frame, nw.DataFrame) else None
@@ -22,7 +23,7 @@ def as_frame(data: Any) -> nw.DataFrame[Any] | None:
 
 def as_series(data: Any) -> nw.Series[Any] | None:
     """`data` as a narwhals series, or None. A pandas index or extension array counts as one."""
-    if isinstance(data, np.ndarray | jax.Array):
+    if isinstance(data, _PLAIN):
         return None
     pandas = nw.dependencies.get_pandas()
     if pandas is not None and isinstance(data, pandas.Index | pandas.api.extensions.ExtensionArray):

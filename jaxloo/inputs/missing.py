@@ -75,28 +75,45 @@ def fill_incomplete(
     """
     if not is_concrete(covariates):
         return (covariates, None) if weights is None else prepare(_fill_traced, covariates)
-    matrix = np.asarray(covariates) if on_one_cpu(covariates) else covariates
+    if covariates.dtype.kind in "biu" and covariates.dtype.itemsize < 4:  # too short to hold a sentinel
+        return covariates, None
+    matrix: Any = np.asarray(covariates) if on_one_cpu(covariates) else covariates
     matrix = matrix[:, None] if matrix.ndim == 1 else matrix
     lengths = column_lengths(matrix)
     if not len(sentinels.could_hold_sentinel(lengths)):
         return covariates, None
-    decided = is_concrete(weights)
-    counted = on_host(weights) > 0 if weights is not None and decided else np.ones(len(matrix), bool)
+    counted, incomplete = _counted(weights, len(matrix)), np.zeros(len(matrix), bool)
+    if not counted.all() and not np.isfinite(lengths).all():
+        # A row of NaN would send every column to the closer look below.
+        incomplete[~counted] = ~np.isfinite(_take(matrix, np.flatnonzero(~counted), 0)).all(axis=1)
+        matrix = _filled(matrix, incomplete, counted)
+        lengths = column_lengths(matrix)
     sample = sentinels.sample_of(range(len(matrix)) if weights is None else np.flatnonzero(counted))
-    incomplete = np.zeros(len(matrix), bool)
+    more = np.zeros_like(incomplete)
     for j in sentinels.suspects(lengths, _take(matrix, sample, 0)).tolist():
         column = np.ascontiguousarray(_take(matrix, j, 1), np.float64)
         bad = _unusable(column, counted, sentinels.RATIO if refuse_sentinels else np.inf)
-        if decided and (bad & counted).any():
-            row = int((bad & counted).argmax())
-            raise _refusal(name, column[row], (row, j)[: covariates.ndim], names)
-        incomplete |= bad
-    if not incomplete.any():
+        if is_concrete(weights) and (refused := bad & counted).any():
+            raise _refusal(name, column[refused.argmax()], (int(refused.argmax()), j)[: covariates.ndim], names)
+        more |= bad
+    if not (incomplete | more).any():
         return covariates, None
-    filler = np.nan_to_num(_take(matrix, int((counted & ~incomplete).argmax()), 0))
+    matrix = _filled(matrix, more, counted)
+    return matrix if covariates.ndim == 2 else matrix[:, 0], incomplete | more
+
+
+def _counted(weights: Any, rows: int) -> np.ndarray:
+    """The rows that may count."""
+    return on_host(weights) > 0 if weights is not None and is_concrete(weights) else np.ones(rows, bool)
+
+
+def _filled(matrix: Any, rows: np.ndarray, counted: np.ndarray) -> Any:
+    """With a row that counts in place of these, which leaves every column's range as it was."""
+    if not rows.any():
+        return matrix
+    filler = _take(matrix, int((counted & ~rows).argmax()), 0)
     with immediately():
-        xp = covariates.__array_namespace__()
-        return xp.where(incomplete.reshape(-1, *[1] * (covariates.ndim - 1)), filler, covariates), incomplete
+        return matrix.__array_namespace__().where(rows[:, None], filler, matrix)
 
 
 def _unusable(column: np.ndarray, counted: np.ndarray, ratio: float) -> np.ndarray:
@@ -128,16 +145,15 @@ def fill_incomplete_sparse(name: str, matrix: scipy.sparse.csr_array, weights: A
     if sizes.max(initial=0) < sentinels.RATIO:
         return matrix, None
     typical = np.median(np.nan_to_num(sizes[sentinels.sample_of(range(len(sizes)))], posinf=0))
-    decided, by_column, n = is_concrete(weights), matrix.tocsc(), matrix.shape[0]
-    counted = on_host(weights) > 0 if weights is not None and decided else np.ones(n, bool)
-    incomplete, total = np.zeros(n, bool), np.count_nonzero(counted)
+    counted, by_column = _counted(weights, matrix.shape[0]), matrix.tocsc()
+    incomplete, total = np.zeros_like(counted), np.count_nonzero(counted)
     for j in np.unique(matrix.indices[~(sizes / sentinels.RATIO < max(typical, 1))]).tolist():
         stored = slice(*by_column.indptr[j : j + 2])
         rows = by_column.indices[stored]
         zeros = min(total - np.count_nonzero(counted[rows]), 2)  # two stand for all that are not stored
         column = np.r_[by_column.data[stored], np.zeros(zeros)]
         bad = _unusable(column, np.r_[counted[rows], np.ones(zeros, bool)], sentinels.RATIO)[: len(rows)]
-        if decided and (refused := bad & counted[rows]).any():
+        if is_concrete(weights) and (refused := bad & counted[rows]).any():
             raise _refusal(name, column[refused.argmax()], (int(rows[refused.argmax()]), j), None)
         incomplete[rows[bad]] = True
     if not incomplete.any():
@@ -153,14 +169,14 @@ def fill_incomplete_kernels(kernels: Any, weights: Any) -> tuple[Any, Any]:
     """`fill_incomplete` for kernels (..., n, n). A bad input spoils a row and a column, so the diagonal shows it."""
     if not is_concrete(kernels):
         return (kernels, None) if weights is None else prepare(_fill_traced_kernels, kernels, weights)
-    decided, n = is_concrete(weights), kernels.shape[-1]
-    counted = on_host(weights) > 0 if weights is not None and decided else np.ones(n, bool)
+    n = kernels.shape[-1]
+    counted = _counted(weights, n)
     with immediately(), np.errstate(all="ignore"):
         xp = kernels.__array_namespace__()
         incomplete = np.zeros(n, bool)
         for k, diagonal in enumerate(on_host(xp.linalg.diagonal(kernels)).reshape(-1, n).astype(np.float64)):
             bad = _unusable(diagonal, counted, _KERNEL_RATIO)
-            if decided and (bad & counted).any():
+            if is_concrete(weights) and (bad & counted).any():
                 row = int((bad & counted).argmax())
                 raise _refusal("K", diagonal[row], (k, row, row)[-kernels.ndim :], None)
             incomplete |= bad

@@ -12,7 +12,7 @@ from .frames import Names, place
 
 RATIO = 1e9  # of a cell to the spread of the rest, which leaves seven digits
 _LEAST_CODE = 999.0  # no smaller cell is a sentinel, whatever the column's units
-_LEAST_REPEATED_CODE = 1e15  # a smaller one, among cells that are all equal, is a dummy in odd units and fits well
+_LEAST_REPEATED_CODE = 1e14  # a smaller one, among cells that are all equal, is a dummy in odd units and fits well
 _MOST_CODES = 3  # different ones in a column, unless they are a small share of its values
 _WIDEST_MEASUREMENT = 1e3  # its range over its median deviation; the tail of a softmax or a bump spans far more
 _SAMPLE_ROWS = 16

@@ -110,7 +110,7 @@ def honest_columns(n):
     x, z = random.uniform(size=(n, 1)), random.normal(size=(n, 17))
     yield "timestamps", np.c_[1.7e9 + 1e6 * x, 1.7e18 + 1e15 * x, 1.7e18 + 8.64e13 * (x > x.min())]
     yield "timestamps or zero", (1.7e18 + 1e15 * z) * (random.uniform(size=z.shape) < np.linspace(0.5, 0.99, 17))
-    yield "a code of 999999", spoiled((slice(2), slice(None)), 999999, z * np.logspace(-2, 2, 17))
+    yield "a code of 999999", spoiled((slice(2), slice(None)), 999999, z * np.logspace(-4, 2, 17))
     yield "odd units", np.c_[z * np.logspace(-8, 8, 17), z * np.logspace(-100, 100, 17)]
     yield "one-hot", np.c_[np.eye(n, 5), 1e8 * np.eye(n, 5), 1e12 * (z > 0)]
     yield (

@@ -247,7 +247,7 @@ def _check_memory(terms: list[Term], levels: Levels, y: Any) -> None:
         "Lower k or the number of levels, or use matrix_free.",
     )
     # The penalties are taken apart on the host, and a float32 model matrix is often factorised in float64.
-    inputs.check_memory(job, (8 * penalised + 2 * width) * width, np.float64, remedy)
+    inputs.check_memory(job, (12 * penalised + 4 * width) * width, np.float64, remedy)
     inputs.check_memory(job, 2 * n * width + 4 * min(n, width) ** 2, np.float64, remedy, y)
 
 

@@ -27,7 +27,7 @@ def as_series(data: Any) -> nw.Series[Any] | None:
         return None
     pandas = nw.dependencies.get_pandas()
     if pandas is not None and isinstance(data, pandas.Index | pandas.api.extensions.ExtensionArray):
-        data = pandas.Series(data)
+        data = pandas.Series(data.to_flat_index() if isinstance(data, pandas.MultiIndex) else data)
     series = nw.from_native(data, series_only=True, pass_through=True)
     return series if isinstance(series, nw.Series) else None
 

@@ -12,6 +12,7 @@ from .frames import Names, place
 
 RATIO = 1e9  # of a cell to the spread of the rest, which leaves seven digits
 _LEAST_CODE = 999.0  # no smaller cell is a sentinel, whatever the column's units
+_SMALL_CODE_ALLOWANCE = 100  # a code such as 999999, in a column of small units, passes while five digits are left
 _LEAST_REPEATED_CODE = 1e14  # a smaller one, among cells that are all equal, is a dummy in odd units and fits well
 _MOST_CODES = 3  # different ones in a column, unless they are a small share of its values
 _WIDEST_MEASUREMENT = 1e3  # its range over its median deviation; the tail of a softmax or a bump spans far more
@@ -57,7 +58,8 @@ def far_cells(column: np.ndarray, ratio: float = RATIO) -> np.ndarray:
     first = count - max(count // 4, min(count // 2, _MOST_CODES))
     reach, beyond = distances[first - 1 : -1], distances[first:]
     measured = (count > 2 * _MOST_CODES) & (reach <= _WIDEST_MEASUREMENT * distances[first // 2])
-    gaps = np.flatnonzero(beyond >= np.maximum(ratio * reach, np.where(measured, _LEAST_CODE, ratio)))
+    least = np.where(measured, np.clip(_SMALL_CODE_ALLOWANCE * ratio * reach, _LEAST_CODE, ratio), ratio)
+    gaps = np.flatnonzero(beyond >= np.maximum(ratio * reach, least))
     return np.abs(column - centre) > reach[gaps[0]] if len(gaps) else nothing
 
 

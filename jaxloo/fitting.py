@@ -79,7 +79,7 @@ def fit(smoother: Smoother, log_lam: Any = None) -> Fit:
 def _fit(smoother: Smoother, log_lam: Array, _: None) -> dict[str, Any]:
     hat = smoother.at(log_lam)
     fitted, residuals = (hat.fitted(), with_uncounted_rows(hat, hat.residuals())) if hat.has_rows else (None, None)
-    if smoother.incomplete is not None:
+    if fitted is not None and smoother.incomplete is not None:
         fitted = jnp.where(smoother.incomplete[:, None], jnp.nan, fitted)
     by_target = {"fitted": fitted, "residuals": residuals, "parameters": hat.parameters()}
     return {**smoother.shaped(by_target), "df": hat.df(), "shared": hat.shared()}

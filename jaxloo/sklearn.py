@@ -60,9 +60,9 @@ def _validate(estimator: Any, X: Any, y: Any, sample_weight: Any) -> tuple[np.nd
 
 def _target(y: Any, sample_weight: Any) -> Any:
     """A regressor's y, with zero for what is missing in a row of weight zero."""
-    if y is None or sample_weight is None or np.shape(sample_weight) != np.shape(y)[:1] or not np.ndim(y):
+    if y is None or sample_weight is None or (w := inputs.read_numbers("sample_weight", sample_weight)).all():
         return _plain("y", y)
-    y = np.asarray(inputs.read_response(y, sample_weight)[0])
+    y = np.asarray(inputs.read_response(y, w)[0])
     return np.where(np.isfinite(y), y, 0)
 
 
@@ -368,7 +368,7 @@ class KernelRidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):
             weights = None if sample_weight is None else w
             smoother = kernel_ridge(self._kernel(X), y.astype(X.dtype), weights=weights, intercept=self.fit_intercept)
         found = _select(self, smoother, y, self.alphas, self.alpha_per_target)
-        self.dual_coef_, self.intercept_ = found.coef, found.intercept[()]
+        self.dual_coef_, self.intercept_ = np.asarray(found.coef), found.intercept[()]
         if self.kernel == "linear":
             self.coef_, self.dual_coef_ = found.coef.T, self._linear_dual_coef(found, w)
         return self

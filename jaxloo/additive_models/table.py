@@ -20,7 +20,7 @@ def read_table(name: str, data: Any) -> dict[Hashable, Any]:
     if as_series(data) is not None:
         return {0: data}
     if (frame := as_frame(data)) is not None:
-        columns = {series.name: series.to_native() for series in frame.iter_columns()}
+        columns: dict[Hashable, Any] = {series.name: series.to_native() for series in frame.iter_columns()}
         return {**dict(enumerate(columns.values())), **columns}
     array = data if isinstance(data, jax.Array | np.ndarray) else np.array(data, dtype=object)
     array = np.asarray(array) if is_concrete(array) and not np.ma.isMaskedArray(array) else array

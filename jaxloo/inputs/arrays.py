@@ -9,6 +9,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse
 from jax.experimental import multihost_utils
+from narwhals import Series
 
 from ..host import aligned
 from ..precision import immediately
@@ -67,7 +68,7 @@ def _from_list(name: str, items: list[Any] | tuple[Any, ...]) -> np.ndarray:
         raise ValueError(f"{name} is ragged; pass a rectangular array.") from error
 
 
-def _series_cells(name: str, series: nw.Series[Any]) -> Cells:
+def _series_cells(name: str, series: Series[Any]) -> Cells:
     native = series.to_native()
     if nw.dependencies.is_pandas_series(native) and (isinstance(native.dtype, np.dtype) or hasattr(native, "sparse")):
         return read_cells(name, np.asarray(native))
@@ -117,7 +118,7 @@ def read_numbers(name: str, value: Any) -> Any:
     return numbers_of(name, read_cells(name, value))
 
 
-def _series_numbers(name: str, series: nw.Series[Any]) -> np.ndarray:
+def _series_numbers(name: str, series: Series[Any]) -> np.ndarray:
     check_not_categorical(name, series)
     column = numbers_of(name, _series_cells(name, series))
     return column if column.dtype.kind == "f" else column.astype(np.float64)

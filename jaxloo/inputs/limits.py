@@ -41,7 +41,7 @@ def _bytes_beside(array: Any) -> float:
 def device_bytes(devices: set[Any], shards: int) -> float:
     """The room for data that is cut into this many parts, over these devices."""
     local = [device for device in devices if device.process_index == jax.process_index()]
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in local]
     if limits and all(limits):
         return shards * min(limits)
     # A machine's CPU devices all share its memory.

@@ -150,7 +150,7 @@ def fill_incomplete_sparse(name: str, matrix: scipy.sparse.csr_array, weights: A
     for j in np.unique(matrix.indices[~(sizes / sentinels.RATIO < max(typical, 1))]).tolist():
         stored = slice(*by_column.indptr[j : j + 2])
         rows = by_column.indices[stored]
-        zeros = min(total - np.count_nonzero(counted[rows]), 2)  # two stand for all that are not stored
+        zeros = min(int(total - np.count_nonzero(counted[rows])), 2)  # two stand for all that are not stored
         column = np.r_[by_column.data[stored], np.zeros(zeros)]
         bad = _unusable(column, np.r_[counted[rows], np.ones(zeros, bool)], sentinels.RATIO)[: len(rows)]
         if is_concrete(weights) and (refused := bad & counted[rows]).any():

@@ -15,7 +15,7 @@ _LEAST_CODE = 999.0  # no smaller cell is a sentinel, whatever the column's unit
 _SMALL_CODE_ALLOWANCE = 100  # a code such as 999999, in a column of small units, passes while five digits are left
 _LEAST_REPEATED_CODE = 1e14  # a smaller one, among cells that are all equal, is a dummy in odd units and fits well
 _MOST_CODES = 3  # different ones in a column, unless they are a small share of its values
-_WIDEST_MEASUREMENT = 1e3  # its range over its median deviation; the tail of a softmax or a bump spans far more
+_WIDEST_MEASUREMENT = 1e3  # its range over that of evenly spaced values; a bump's tail spans far more
 _SAMPLE_ROWS = 16
 
 
@@ -57,7 +57,8 @@ def far_cells(column: np.ndarray, ratio: float = RATIO) -> np.ndarray:
     distances = np.sort(np.abs(values - centre))
     first = count - max(count // 4, min(count // 2, _MOST_CODES))
     reach, beyond = distances[first - 1 : -1], distances[first:]
-    measured = (count > 2 * _MOST_CODES) & (reach <= _WIDEST_MEASUREMENT * distances[first // 2])
+    even_range = count * np.partition(np.diff(values), count // 4)[count // 4]  # at the lower quartile of the steps
+    measured = (count > 2 * _MOST_CODES) & (reach <= _WIDEST_MEASUREMENT * even_range)
     least = np.where(measured, np.clip(_SMALL_CODE_ALLOWANCE * ratio * reach, _LEAST_CODE, ratio), ratio)
     gaps = np.flatnonzero(beyond >= np.maximum(ratio * reach, least))
     return np.abs(column - centre) > reach[gaps[0]] if len(gaps) else nothing

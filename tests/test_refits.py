@@ -92,3 +92,11 @@ def test_loo_of_a_row_that_dominates_a_column(columns):
             X, y = data(columns, size, rest)
             X[1:3, -1] = 0
             close(jl.loo(jl.ridge(X, y, weights=W), 0.0), refitted(X, y, np.eye(columns), np.arange(N)), 1e-7)
+
+
+def test_a_traced_sentinel_gives_nan():
+    score = jax.jit(lambda X, y: jl.loo(jl.ridge(X, y, weights=W), 0.0))
+    for cells in (np.s_[3, 1], np.s_[3], np.s_[3:6]):
+        X, y = data(5, 1, 1)
+        X[cells] = 1e20
+        assert np.isnan(score(X, y))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..host import stage
+from ..inputs import check_memory
 from ..linalg import norms, repair_if
 from ..precision import cast, jit
 from ..rows import times
@@ -44,7 +45,10 @@ def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool,
         found = None if widen and delicate else refine_wide(found, delicate, X, weights, penalties, intercept)
     else:
         found = _by_qr(X, weights, penalties, intercept, fast_only=widen)
-    return found or factorise(*cast((X, weights, penalties), jnp.float64), intercept)
+    if found is not None:
+        return found
+    check_memory("Factorising float32 X in float64", 3 * X.size, np.float64, "Use stream.", X)
+    return factorise(*cast((X, weights, penalties), jnp.float64), intercept)
 
 
 def is_wide_ridge(X: Array, penalties: Penalties) -> bool:

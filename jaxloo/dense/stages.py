@@ -16,6 +16,8 @@ from jax import Array, lax
 from ..chunks import in_chunks_under_vmap
 from ..float32 import check_not_flattened, narrowing_noise, not_flattened
 from ..inputs import Names
+from ..inputs.sentinels import plainly_holds_sentinel
+from ..linalg import repair_if
 from ..precision import cast, jit, prepare
 from ..smoother import Predictor, Response, Smoother, Weights, observe
 from ..tree import is_concrete, static
@@ -147,7 +149,11 @@ def _under_a_trace(
     X, weights = lax.stop_gradient((X, weights))
     found = in_chunks_under_vmap(lambda: factorise(X, weights, penalties, intercept), 4 * X.size)
     if X.dtype == np.float64:
-        return found, None
+        # Whole rows of a sentinel leave the other rows below rounding, so that X seems to have lost rank.
+        spoilt = repair_if(
+            jnp.any(found.noise > 0), lambda: plainly_holds_sentinel(X, weights.counted), jnp.array(False)
+        )
+        return found.replace(centre=found.centre.replace(offset=jnp.where(spoilt, jnp.nan, found.centre.offset))), None
     narrowing, fatal = _narrowing(X, weights, penalties)
     # No penalty can hide rounding in an unpenalised direction.
     fatal = jnp.any(fatal) | (found.free_condition > FLOAT32_CONDITION_LIMIT)

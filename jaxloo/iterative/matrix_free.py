@@ -78,6 +78,7 @@ def matrix_free(
         "intercept": inputs.check_flag("intercept", intercept),
         "max_iterations": inputs.check_count("max_iterations", max_iterations, 2),
         "penalty_shape": (len(penalties),) if several else (),
+        "names": inputs.column_names(X),
     }
     arrays = (operator, listed, preconditioner and Partial(preconditioner), inputs.own(y, dtype), row_weights)
     solver, faults = prepare(_solver, *arrays, **options)
@@ -89,7 +90,7 @@ def matrix_free(
     return probed(solver.replace(response=response), on_probes).with_rows(incomplete, index)
 
 
-@jit("coef_shape", "intercept", "max_iterations", "penalty_shape")
+@jit("coef_shape", "intercept", "max_iterations", "penalty_shape", "names")
 def _solver(
     X: Operator,
     penalties: tuple[Operator, ...] | None,
@@ -100,6 +101,7 @@ def _solver(
     intercept: bool,
     max_iterations: int,
     penalty_shape: tuple[int, ...],
+    names: inputs.Names,
 ) -> tuple[Iterative, dict[str, Array]]:
     response, valid = observe(y, weights)
     solver = Iterative(
@@ -117,6 +119,7 @@ def _solver(
         intercept=intercept,
         max_iterations=max_iterations,
         shares_krylov=penalties is None and preconditioner is None,
+        names=names,
     )
     constant, w = lax.stop_gradient(solver), lax.stop_gradient(weights.values)
     trial = jax.random.normal(jax.random.key(0), (X.shape[1], 4), y.dtype)

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from ..dispatch import user_shape
+from ..inputs import Names, by_name
 from ..linalg import squares
 from ..precision import eps
 from ..smoother import Hat, Predictor, Response, Smoother, WithCoefficients
@@ -29,8 +30,10 @@ class Prepared(Tree):
 class OperatorPredictor(WithCoefficients):
     coef_shape: tuple[int, ...] = static()
     dtype: Any = static()
+    column_names: Names = static()
 
     def read(self, new: Any) -> Operator:
+        new = by_name(new, self.column_names)
         operator, width = read_operator("new", new, self.coef_shape, self.dtype), int(np.prod(self.coef_shape))
         if operator.shape[1] != width:
             raise ValueError(f"new must have shape (rows, {width}), but has shape {operator.shape}.")
@@ -51,6 +54,7 @@ class Iterative(Smoother):
     intercept: bool = static()
     max_iterations: int = static()
     shares_krylov: bool = static()  # whether one Lanczos run serves every λ
+    names: Names = static()
 
     deflates: ClassVar[bool] = False
 
@@ -88,7 +92,7 @@ class Iterative(Smoother):
         return self.ends[0], self.ends[1]
 
     def predictor(self) -> Predictor:
-        return OperatorPredictor(coef_shape=self.coef_shape, dtype=np.dtype(self.dtype))
+        return OperatorPredictor(coef_shape=self.coef_shape, dtype=np.dtype(self.dtype), column_names=self.names)
 
     @property
     def holds_data_constant(self) -> bool:

@@ -13,11 +13,13 @@ from .inputs import read_numbers
 from .linalg import divide, squares
 from .precision import answer, jit, narrowed
 from .smoother import Hat, Smoother
+from .stand_ins import Keywords, at_one_lam
 from .tree import is_concrete
 
 Loss = Callable[[Array], Array]
 
 
+@at_one_lam()
 def hat_diag(smoother: Smoother, log_lam: Any = None) -> Array:
     """The leverages hᵢ = Hᵢᵢ, one a row. A row of weight zero has leverage zero."""
     return evaluate(_hat_diag, smoother, log_lam)
@@ -27,6 +29,7 @@ def _hat_diag(smoother: Smoother, log_lam: Array, _: None) -> Array:
     return jnp.where(smoother.weights.counted, smoother.at(log_lam).leverages(), 0)
 
 
+@at_one_lam()
 def df(smoother: Smoother, log_lam: Any = None) -> Array:
     """The effective degrees of freedom, tr H. An intercept counts as one."""
     return evaluate(_df, smoother, log_lam)
@@ -36,6 +39,7 @@ def _df(smoother: Smoother, log_lam: Array, _: None) -> Array:
     return smoother.at(log_lam).df()
 
 
+@at_one_lam()
 def loo_residuals(smoother: Smoother, log_lam: Any = None) -> Array:
     """Each row's error when the model is refitted without it: rᵢ = eᵢ/(1 − hᵢ), in y's units.
 
@@ -58,6 +62,7 @@ def with_uncounted_rows(hat: Hat, errors: Array) -> Array:
     return jnp.where(hat.weights.counted[:, None], errors, unseen)
 
 
+@at_one_lam()
 def loo(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
     """The leave-one-out score Σwr²/Σw, from one fit. It is +inf if some row has leverage 1.
 
@@ -84,6 +89,7 @@ def _loo(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
     return mean_loss(smoother, *smoother.at(log_lam).loo_total(loss))
 
 
+@at_one_lam()
 def loo_error(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
     """The standard error of `loo`, as the weighted mean of the rows' losses taken to be independent."""
     return evaluate(_loo_error, smoother, log_lam, read_loss(loss))
@@ -96,6 +102,7 @@ def _loo_error(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
     return smoother.shaped(jnp.where(undefined, jnp.inf, error))
 
 
+@at_one_lam()
 def reml(smoother: Smoother, log_lam: Any = None) -> Array:
     """Minus the restricted log likelihood of the Gaussian model, with σ² profiled out.
 
@@ -113,6 +120,11 @@ def _reml(smoother: Smoother, log_lam: Array, _: None) -> Array:
     return smoother.shaped(jnp.where((log_determinant == -jnp.inf) | (contrasts <= 0), jnp.inf, score))
 
 
+def _gcv_keywords(_: Smoother, keywords: Keywords) -> Keywords:
+    return {name: read_gamma(value) if name == "gamma" else value for name, value in keywords.items()}
+
+
+@at_one_lam(_gcv_keywords)
 def gcv(smoother: Smoother, log_lam: Any = None, gamma: Any = 1.0) -> Array:
     """Generalised cross-validation, (Σwe²/Σw)/(1 − γ·df/n)². It is +inf where γ·df ≥ n.
 

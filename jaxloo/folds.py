@@ -14,6 +14,7 @@ from .grouping import padded_groups
 from .inputs import check_count, read_labels
 from .rows import weighted_total
 from .smoother import Smoother
+from .stand_ins import Keywords, at_one_lam
 from .tree import Tree, static
 
 
@@ -86,6 +87,13 @@ def _longest_span(positions: np.ndarray, dropped: np.ndarray) -> int:
     return int(np.max(np.ptp(places, axis=1))) + 1
 
 
+def _fold_keywords(smoother: Smoother, keywords: Keywords) -> Keywords:
+    if keywords.get("folds") is None:
+        return keywords
+    return {**keywords, "folds": read_folds(smoother, keywords["folds"], keywords.get("buffer", 0)), "buffer": 0}
+
+
+@at_one_lam(_fold_keywords)
 def fold_cv(
     smoother: Smoother, log_lam: Any = None, folds: Any = None, buffer: int = 0, loss: Loss | None = None
 ) -> Array:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from ..chunks import map_chunks
@@ -13,6 +12,7 @@ from ..precision import eps
 from ..progress import count_step
 from ..tree import Tree, select, static
 from .newton import NEWTON, NewtonState, blocked
+from .optimizers import start_optimizer, step_optimizer
 
 Scalar = Callable[[Array], Array]
 Box = tuple[Array, Array]
@@ -27,6 +27,7 @@ class History(NamedTuple):
 
 class Settings(Tree):
     bar: Array | None
+    offset: Array | None = None  # taken from the score for the search, and put back in what is shown
     optimizer: Any = static()
     max_steps: int = static()
     history: bool = static()
@@ -59,13 +60,18 @@ def not_started(x: Array, settings: Settings) -> Descent:
     )
 
 
-def derivatives(function: Scalar, x: Array) -> tuple[Array, Array, Array]:
-    """Value, gradient and Hessian."""
+def derivatives(function: Scalar, x: Array, footprint: int | None) -> tuple[Array, Array, Array]:
+    """Value, gradient and Hessian. If each row of that holds `footprint` numbers, they go through in chunks."""
     if len(x) == 1:
         # Forward mode stores nothing, which matters for smoothers that scan over the rows.
         one = jnp.ones_like(x)
         (value, slope), (_, curvature) = jax.jvp(lambda x: jax.jvp(function, (x,), (one,)), (x,), (one,))
         return value, slope[None], curvature[None, None]
+
+    if footprint is not None:
+        (value, gradient), product = jax.linearize(jax.value_and_grad(function), x)
+        rows = jnp.eye(len(x), dtype=x.dtype)
+        return value, gradient, map_chunks(lambda row: product(row)[1], rows, footprint=footprint)
 
     def with_gradient(x: Array) -> tuple[Array, tuple[Array, Array]]:
         value, gradient = jax.value_and_grad(function)(x)
@@ -98,11 +104,12 @@ def descend(
     `wanted`, it takes no step.
     """
     optimizer, flat = settings.optimizer, max(flat, 100 * eps(start))
-    update = optax.with_extra_args_support(optimizer).update
 
     def newton_step(x: Array, state: Any, unit: Array) -> tuple[Point, Array, Any, Array, Array]:
         value, gradient, hessian = second_order(x)
-        updates, state = update(gradient, state, x, value=value, hessian=hessian, box=box, thrifty=settings.thrifty)
+        updates, state = NEWTON.update(
+            gradient, state, x, value=value, hessian=hessian, box=box, thrifty=settings.thrifty
+        )
         return Point(x, value, gradient), updates, state, unit, state.finished
 
     def optax_step(x: Array, state: Any, unit: Array) -> tuple[Point, Array, Any, Array, Array]:
@@ -115,29 +122,31 @@ def descend(
             return jnp.arcsinh(score(inside) / unit)
 
         slope = jnp.where(blocked(x, gradient, box), 0, gradient / jnp.hypot(value, unit))
-        updates, state = update(slope, state, x, value=jnp.arcsinh(value / unit), grad=slope, value_fn=normalised)
+        updates, state = step_optimizer(optimizer, state, x, jnp.arcsinh(value / unit), slope, normalised)
         # A line search stalls once rounding hides the gains, which is at about the root of the precision.
-        stalled = jnp.all(x + updates.astype(x.dtype) == x) & (jnp.max(jnp.abs(slope)) <= 100 * eps(x) ** 0.5)
+        stalled = jnp.all(x + updates == x) & (jnp.max(jnp.abs(slope)) <= 100 * eps(x) ** 0.5)
         return Point(x, value, gradient), updates, state, unit, (jnp.max(jnp.abs(slope)) <= flat) | stalled
 
     def step(carry: Any) -> Any:
         x, state, unit, found, _ = carry
         point, updates, state, unit, converged = (newton_step if optimizer is NEWTON else optax_step)(x, state, unit)
-        count_step(settings.bar, point.score)
+        shown = point.score if settings.offset is None else point.score + settings.offset
+        count_step(settings.bar, shown)
         history = found.history and History(
-            *(a.at[found.steps].set(b) for a, b in zip(found.history, point[:2], strict=True))
+            *(a.at[found.steps].set(b) for a, b in zip(found.history, (point.x, shown), strict=True))
         )
         # A stationary point that is no worse, up to rounding, is the better answer.
         slack = jnp.where(converged, 64 * eps(x) * jnp.abs(point.score), 0)
         better = point.score < found.best.score + slack
         best = select(better, point, found.best)
-        moved = jnp.clip(x + updates.astype(x.dtype), *box)
+        moved = jnp.clip(x + updates, *box)
         stuck = ~jnp.isfinite(best.score) | ~jnp.all(jnp.isfinite(moved))
         converged = converged & ~stuck & (better | (optimizer is NEWTON))
         return moved, state, unit, Descent(best, converged, found.steps + 1, history, found.plateau), converged | stuck
 
     fresh = not_started(start, settings)._replace(steps=earlier.steps, history=earlier.history)
-    carry = (start, optimizer.init(start), jnp.array(jnp.nan, start.dtype), fresh, jnp.logical_not(wanted))
+    state = NEWTON.init(start) if optimizer is NEWTON else start_optimizer(optimizer, start)
+    carry = (start, state, jnp.array(jnp.nan, start.dtype), fresh, jnp.logical_not(wanted))
     carry = jax.tree.map(
         lambda a, b: jnp.asarray(a, b.dtype), carry, carry if optimizer is NEWTON else jax.eval_shape(step, carry)
     )

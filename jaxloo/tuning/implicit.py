@@ -9,35 +9,48 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .. import lapack
+from ..closures import hoisted
 from ..derivatives import moving
 from ..linalg import divide
+from ..objective import Objective
 from ..precision import eps, full_precision
 from ..smoother import Smoother
 from ..tree import shifted
 from .descent import derivatives
 
-
-def at_optimum(score: Callable[[Any, Array], Array], arguments: tuple[Smoother, Any], x: Array, free: Array) -> Array:
-    """`x`, made differentiable as the minimiser of `score(arguments, x)` in its `free` coordinates."""
-    converted, closed_over = jax.closure_convert(score, arguments, x)
-
-    def with_closure(inputs: Any, x: Array) -> Array:
-        return converted(inputs[0], x, *inputs[1]) if closed_over else score(inputs[0], x)
-
-    return _at_optimum(with_closure, (arguments, closed_over), lax.stop_gradient(x), free)
+Score = Callable[..., Array]
+Inputs = tuple[Smoother, Objective]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _at_optimum(score: Callable[[Any, Array], Array], inputs: Any, x: Array, free: Array) -> Array:
+def _score(inputs: Inputs, x: Array, near: Array | None = None) -> Array:
+    """The mean score. With `near`, only its value, gradient and Hessian at that point are right."""
+    smoother, objective = inputs
+    return jnp.mean(objective(smoother, x, None if near is None else smoother.quadratic(near)))
+
+
+def at_optimum(smoother: Smoother, objective: Objective, x: Array, free: Array) -> Array:
+    """`x`, made differentiable as the minimiser of the mean score in its `free` coordinates."""
+    inputs, x = (smoother, objective), lax.stop_gradient(x)
+    exact, closed_over = hoisted(_score, inputs, x)
+    # The stand-in is traced only for a derivative, unless its closure must be hoisted now.
+    nearby, closed_over_nearby = hoisted(_score, inputs, x, x) if closed_over else (lambda _, *a: _score(*a), [])
+    return _at_optimum(exact, nearby, (closed_over, inputs), lax.stop_gradient(closed_over_nearby), x, free)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _at_optimum(exact: Score, nearby: Score, data: Any, closed_over_nearby: Any, x: Array, free: Array) -> Array:
     return x
 
 
 @full_precision
-def _at_optimum_jvp(score: Callable[[Any, Array], Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    inputs, x, free = primals
-    (smoother, rest), closed_over = inputs
-    nearby = inputs if closed_over else ((smoother.quadratic(x), rest), closed_over)
-    _, gradient, hessian = derivatives(functools.partial(score, nearby), x)
+def _at_optimum_jvp(exact: Score, nearby: Score, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    data, closed_over_nearby, x, free = primals
+    _, (smoother, objective) = data
+    _, gradient, hessian = derivatives(
+        lambda moved: nearby(closed_over_nearby, (smoother, objective), moved, x),
+        x,
+        None if objective.built_in else smoother.footprint,
+    )
     scale = divide(1.0, jnp.sqrt(jnp.abs(jnp.diagonal(hessian))), free & (jnp.diagonal(hessian) != 0))
     values, vectors = lapack.eigh(lax.stop_gradient(scale[:, None] * hessian * scale))
     vectors = scale[:, None] * vectors
@@ -48,10 +61,10 @@ def _at_optimum_jvp(score: Callable[[Any, Array], Array], primals: Any, tangents
     directions, place = moving(tangents[0])
 
     def gradient_after(*change: Array) -> Array:
-        return jax.grad(score, argnums=1)(shifted(inputs, place(change)), x)
+        return jax.grad(exact, argnums=2)(*shifted(data, place(change)), x)
 
     moved = jax.jvp(gradient_after, [jnp.zeros_like(d) for d in directions], directions)[1]
-    return _at_optimum(score, *primals), -inverse @ moved
+    return _at_optimum(exact, nearby, *primals), -inverse @ moved
 
 
 _at_optimum.defjvp(_at_optimum_jvp, symbolic_zeros=True)

@@ -17,6 +17,7 @@ from .descent import Box, Descent, Point, Settings, derivatives, descend, differ
 from .scan import COLLAPSE_SLOPE, coarse_grid, minima, parabola_vertices, rational_vertices
 
 _MOST_RESTARTS = 24
+_MOST_SPREADS = 100  # a score further than this from zero, in units of its own spread, has an offset
 
 
 class Search(NamedTuple):
@@ -28,25 +29,26 @@ class Search(NamedTuple):
     core: Box
     settings: Settings
 
-    def score(self, smoother: Smoother, x: Array) -> Array:
-        return jnp.mean(self.objective(smoother, x))
+    def score(self, x: Array, stand_in: Smoother | None = None) -> Array:
+        score = jnp.mean(self.objective(self.smoother, x, stand_in))
+        return score if self.settings.offset is None else score - self.settings.offset
 
     def descend(self, start: Array, earlier: Descent, wanted: Array | bool = True) -> Descent:
-        exact = functools.partial(self.score, self.smoother)
+        footprint = None if self.objective.built_in else self.smoother.footprint
 
         def second_order(x: Array) -> tuple[Array, Array, Array]:
             # Three values share their passes over large data, which forward derivatives do not.
             if len(x) == 1 and (self.smoother.by_differences or (self.settings.thrifty and x.dtype == np.float64)):
-                return differences(exact, x, self.smoother.footprint)
-            return derivatives(functools.partial(self.score, self.smoother.quadratic(x)), x)
+                return differences(self.score, x, self.smoother.footprint)
+            return derivatives(functools.partial(self.score, stand_in=self.smoother.quadratic(x)), x, footprint)
 
-        return descend(exact, second_order, start, self.box, earlier, self.settings, wanted)
+        return descend(self.score, second_order, start, self.box, earlier, self.settings, wanted)
 
-    def scan(self, smoother: Smoother, points: Array) -> Array:
+    def scan(self, stand_in: Smoother, points: Array) -> Array:
         """Scores at points (..., k), with +inf where they are undefined."""
         scores = map_grid(
-            functools.partial(self.score, smoother),
-            smoother,
+            functools.partial(self.score, stand_in=stand_in),
+            stand_in if self.objective.built_in else self.smoother,
             points.reshape(-1, points.shape[-1]),
             self.objective.footprint,
         )
@@ -56,8 +58,23 @@ class Search(NamedTuple):
         return not_started(self.box[0], self.settings)
 
 
-def from_start(search: Search, start: Array) -> Descent:
-    return search.descend(jnp.clip(start, *search.box), search.blank())
+def minimise(search: Search, start: Array | None) -> Descent:
+    """Descend from `start`, or search the whole box if there is none."""
+    if not search.objective.built_in or search.objective.keywords.get("loss") is not None:
+        search = search._replace(settings=search.settings.replace(offset=_offset(search)))
+    if start is not None:
+        return search.descend(jnp.clip(start, *search.box), search.blank())
+    return (one_penalty if search.smoother.penalty_count == 1 else many_penalties)(search)
+
+
+def _offset(search: Search) -> Array:
+    """What to take from a user's score, so that tolerances relative to its size are tight beside its changes."""
+    low, high = search.box
+    scores = search.scan(search.smoother, jnp.linspace(low, high, 5, dtype=low.dtype))
+    lowest = jnp.min(scores)
+    # An end may be many orders of magnitude above the rest.
+    spread = jnp.sort(scores)[-2] - lowest
+    return jnp.where(jnp.abs(lowest) > _MOST_SPREADS * spread, lowest - spread, 0)
 
 
 def one_penalty(search: Search) -> Descent:
@@ -73,7 +90,9 @@ def one_penalty(search: Search) -> Descent:
         grid = jnp.linspace(low[0], high[0], most, dtype=low.dtype)
         scores = search.scan(survey, grid[:, None])
         starts, dips = parabola_vertices(grid, scores)
-    hopes = jnp.where(minima(grid, scores), scores - dips, jnp.inf)
+    # A score with steps or kinks may be lower on the grid than anywhere that its vertex leads to.
+    starts = jnp.concatenate([starts, grid])
+    hopes = jnp.where(minima(grid, scores), jnp.stack([scores - dips, scores]), jnp.inf).ravel()
     # A plateau's rounding makes many minima, none of them worth a second descent.
     margin = 1e3 * eps(scores) * jnp.abs(jnp.min(scores))
 
@@ -94,14 +113,18 @@ def _merge(old: Descent, new: Descent, better: Array) -> Descent:
     return select(better, new, old)._replace(steps=new.steps, history=new.history)
 
 
-def _collapsed(point: Point) -> Array:
-    return (point.score >= 0) & (jnp.sum(jnp.maximum(point.gradient, 0)) > COLLAPSE_SLOPE * point.score)
+def _collapsed(found: Descent, low: Array) -> Array:
+    """Whether the score is on its way to zero with λ. Where it rests at zero inside the box, it has a minimum."""
+    x, score, gradient = found.best
+    falling = jnp.where(found.converged & (x > low + 1), 0, jnp.maximum(gradient, 0))
+    return (score >= 0) & (jnp.sum(falling) > COLLAPSE_SLOPE * score)
 
 
-def _beats(new: Point, old: Point) -> Array:
-    lower = new.score < old.score - jnp.where(jnp.isfinite(old.score), 1e-8 * jnp.abs(old.score), 0)
-    comparable = (_collapsed(new) == _collapsed(old)) | ~jnp.isfinite(old.score) | ~jnp.isfinite(new.score)
-    return jnp.where(comparable, lower, _collapsed(old))
+def _beats(new: Descent, old: Descent, low: Array) -> Array:
+    new_score, old_score = new.best.score, old.best.score
+    lower = new_score < old_score - jnp.where(jnp.isfinite(old_score), 1e-8 * jnp.abs(old_score), 0)
+    comparable = (_collapsed(new, low) == _collapsed(old, low)) | ~jnp.isfinite(old_score) | ~jnp.isfinite(new_score)
+    return jnp.where(comparable, lower, _collapsed(old, low))
 
 
 class _Progress(NamedTuple):
@@ -155,7 +178,7 @@ def many_penalties(search: Search) -> Descent:
 
         going = first | (spent < affordable) | (sure & (spent < affordable + 2))
         new = search.descend(start, found, going)
-        improved = going & _beats(new.best, best)
+        improved = going & _beats(new, found, low)
         found = _merge(found, new, improved)
         tried = (tried | (jump & hopping & (jnp.sum(jump) == 1))) & ~improved
         going &= jnp.isfinite(found.best.score) & (found.steps < search.settings.max_steps)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from ..closures import hoisted
 from ..criteria import check_penalised, df, gcv, search_range
 from ..dispatch import map_targets, read_log_lam, user_shape
 from ..fitting import Fit, fit
@@ -20,7 +21,7 @@ from ..tree import Tree, static
 from .descent import Box, Descent, History, Settings
 from .implicit import at_optimum
 from .newton import NEWTON
-from .search import Search, from_start, many_penalties, one_penalty
+from .search import Search, minimise
 from .summary import summarise
 
 
@@ -103,7 +104,7 @@ def read_settings(
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"optimizer must be an optax optimiser such as optax.adam(0.1), but is {optimizer!r}.")
     max_steps, history = check_count("max_steps", max_steps, 1), check_flag("history", history)
-    cost = smoother.step_cost * (smoother.fold_cost if "folds" in objective.numbers else 1)
+    cost = smoother.step_cost * (smoother.fold_cost if "folds" in objective.keywords else 1)
     return Settings(optimizer=optimizer, max_steps=max_steps, history=history, bar=bar, thrifty=cost > 1e9)
 
 
@@ -131,10 +132,8 @@ def optimum(
     smoother: Smoother, objective: Objective, init: Array | None, box: Box, core: Box, settings: Settings
 ) -> Descent:
     smoother, objective, core = lax.stop_gradient((smoother, objective, core))
-    search = Search(smoother, objective, box, core, settings)
-    if init is not None:
-        return lax.stop_gradient(from_start(search, init))
-    return lax.stop_gradient((one_penalty if smoother.penalty_count == 1 else many_penalties)(search))
+    search, closed_over = hoisted(lambda: minimise(Search(smoother, objective, box, core, settings), init))
+    return lax.stop_gradient(search(lax.stop_gradient(closed_over)))
 
 
 def report(smoother: Smoother, objective: Objective, found: Descent, box: Box, implicit: bool = True) -> dict[str, Any]:
@@ -142,9 +141,7 @@ def report(smoother: Smoother, objective: Objective, found: Descent, box: Box, i
     log_lam = jnp.where(smoother.valid, found.best.x, jnp.nan)
     at_bound = jnp.where(log_lam >= box[1] - 1, 1, jnp.where(log_lam <= box[0] + 1, -1, found.plateau))
     if implicit:
-        log_lam = at_optimum(
-            lambda pair, x: jnp.mean(pair[1](pair[0], x)), (smoother, objective), log_lam, at_bound == 0
-        )
+        log_lam = at_optimum(smoother, objective, log_lam, at_bound == 0)
     shaped = functools.partial(user_shape, smoother)
     return {
         "log_lam": shaped(log_lam),

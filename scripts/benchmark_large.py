@@ -1,7 +1,11 @@
 """Benchmark rows for data that is too big to factorise or to hold, and rows for an accelerator."""
 
+import functools
+import math
 import os
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import benchmark_rows as usual
 import jax
@@ -121,55 +125,94 @@ LARGE_ROWS = {
 }
 
 
+class GpuJob(NamedTuple):
+    """A row before its float type is chosen. `ours` takes X and y, of these shapes, and then the `constants`."""
+
+    work: str
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    data: Callable
+    ours: Callable
+    peer: Callable | None = None  # of the float type; None for jaxloo on the CPU
+    constants: Callable = tuple
+
+
+def narrower(size):
+    """--scale multiplies a GPU row's columns, targets or terms by its root."""
+    return max(2, round(math.sqrt(scaled(size**2))))
+
+
 def on_device(ours, dtype):
-    def side(*data):
+    def side(X, y, *constants):
         jax.config.update("jax_enable_x64", True)
-        return ours(*(jax.device_put(a.astype(dtype)) if len(a) == len(data[1]) else a for a in data))
+        arrays = jax.device_put((X.astype(dtype, copy=False), y.astype(dtype, copy=False)))
+        return ours(*jax.block_until_ready(arrays), *constants)
 
     return side
 
 
-def ridge_cv_on_cuda(points, dtype, **options):
+def ridge_cv_in_torch(points, modes, options, dtype):
+    """`RidgeCV` on the device that JAX is told to use, in the faster of these modes."""
+
     def peer(X, y):
-        os.environ["SCIPY_ARRAY_API"] = "1"
         import sklearn
         import torch
 
-        if not torch.cuda.is_available():
+        device = "cpu" if os.environ.get("JAX_PLATFORMS") == "cpu" else "cuda"
+        if not getattr(torch, device).is_available():
             raise MissingPeer("PyTorch with CUDA")
         sklearn.set_config(array_api_dispatch=True)
-        call = usual.ridge_cv(points, **options)(*(torch.asarray(a.astype(dtype), device="cuda") for a in (X, y)))
-        return lambda: torch.as_tensor(call()).cpu().numpy()
+        tensors = [torch.asarray(a.astype(dtype, copy=False), device=device) for a in (X, y)]
+
+        def in_mode(mode):
+            call = usual.ridge_cv(points, gcv_mode=mode, **options)(*tensors)
+            getattr(torch, device).synchronize()
+            start = time.perf_counter()
+            answer = torch.as_tensor(call()).cpu().numpy()
+            return Timed(answer, time.perf_counter() - start)
+
+        return lambda: min(map(in_mode, modes), key=lambda run: run.seconds)
 
     return peer
 
 
-def gpu_rows(dtype):
-    def against_cuda(work, data, points, **options):
-        return Row(
-            work, data, on_device(usual.loo_path(points), dtype), ridge_cv_on_cuda(points, dtype, **options), close
-        )
-
-    def against_cpu(work, data, ours):
-        return Row(work, data, on_device(ours, dtype), on_device(ours, dtype), close, peer_on_cpu=True)
-
-    def close(ours, theirs):
-        return usual.no_worse(ours, theirs, 1e-3 if dtype == "float32" else 2e-4)
-
-    tuned = usual.jitted(jax.vmap(lambda X, y: jl.tune(jl.ridge(X, y)).score))
-    rows = {
-        "tall": against_cuda("1,000,000×500, 100 λ", usual.linear(10**6, 500), 100),
-        "wide": against_cuda("8,000×20,000, 100 λ", usual.linear(8000, 20_000), 100),
-        "targets": against_cuda(
-            "10,000×2,000, 50,000 targets", usual.linear(10_000, 2000, (50_000,)), 20, alpha_per_target=True
-        ),
-        "batch": against_cpu("100,000 problems of 200×20, tuned", usual.linear(200, 20, batch=(100_000,)), tuned),
-        "penalties": against_cpu(
-            "1,000,000 rows, 100 P-splines of 20", usual.p_splines(10**6, 100, 20), usual.tune_blocks
-        ),
-        "spline": against_cpu("10,000,000 points", usual.noisy_sine(10**7), usual.ROWS["spline"].ours),
-    }
-    return {f"gpu-{name}-{dtype}": row for name, row in rows.items()}
+def path_job(n, p, points, targets=(), modes=("auto",)):
+    work = f"LOO path, {n:,}×{p:,}, {''.join(f'{count:,} targets, ' for count in targets)}{points} λ"
+    data = usual.linear(n, narrower(p), tuple(map(narrower, targets)))
+    peer = functools.partial(ridge_cv_in_torch, points, modes, {"alpha_per_target": bool(targets)})
+    return GpuJob(work, ((n, p), (n, *targets)), data, usual.loo_path(points), peer)
 
 
-GPU_ROWS = gpu_rows("float64") | gpu_rows("float32")
+GPU_JOBS = {
+    "tall": path_job(10**6, 500, 100, modes=("auto", "svd")),
+    "wide": path_job(8000, 20_000, 100),
+    "targets": path_job(10_000, 2000, 20, targets=(50_000,)),
+    "batch": GpuJob(
+        "GCV optima, 100,000 problems of 200×20, columns scaled over 4 decades",
+        ((10**5, 200, 20), (10**5, 200)),
+        usual.linear(200, 20, batch=(10**5,), decades=4),
+        usual.jitted(jax.vmap(lambda X, y: jl.tune(jl.ridge(X, y)).score)),
+    ),
+    "penalties": GpuJob(
+        "GCV optimum, 1,000,000 rows, 100 P-splines of 20",
+        ((10**6, 100 * 20), (10**6,)),
+        usual.p_splines(10**6, narrower(100), 20),
+        usual.tune_blocks,
+        constants=lambda: usual.p_splines(1000, 100, 20)(np.random.default_rng(0))[2:],
+    ),
+    # Under jit nothing can go through the host, the sort included.
+    "spline": GpuJob(
+        "GCV optimum, 10,000,000 points",
+        ((10**7,), (10**7,)),
+        usual.noisy_sine(10**7),
+        usual.jitted(lambda x, y: jl.tune(jl.smoothing_spline(x, y)).score),
+    ),
+}
+
+
+def gpu_row(job, dtype):
+    ours, close = on_device(job.ours, dtype), functools.partial(usual.no_worse, allowed=SCORE_TOLERANCES[dtype])
+    return Row(job.work, job.data, ours, job.peer(dtype) if job.peer else ours, close, peer_on_cpu=not job.peer)
+
+
+SCORE_TOLERANCES = {"float64": 2e-4, "float32": 1e-3}
+GPU_ROWS = {f"gpu-{name}-{dtype}": gpu_row(job, dtype) for name, job in GPU_JOBS.items() for dtype in SCORE_TOLERANCES}

@@ -9,6 +9,7 @@ from oracles import by_qr, close
 
 import jaxloo as jl
 from jaxloo.dense.many_targets import low_rank
+from jaxloo.platforms import on_one_cpu
 
 random = np.random.default_rng(0)
 
@@ -53,7 +54,8 @@ def test_a_path_for_many_targets(kind):
     X, Y, grid = (a.astype(dtype).astype(float) for a in (X, Y, grid))
     smoother = jl.ridge(X.astype(dtype), (Y if w is None else np.where(w[:, None], Y, np.nan)).astype(dtype), weights=w)
     scores = jl.path(smoother, grid, jl.loo).scores
-    assert scores.dtype == dtype and smoother.loo_along(grid[:, None].astype(dtype)) is not None
+    assert scores.dtype == dtype
+    assert (smoother.loo_along(grid[:, None].astype(dtype)) is not None) == on_one_cpu(smoother.basis.penalised)
     for i in np.argsort(grid)[::14]:
         np.testing.assert_allclose(scores[i], by_qr(X, Y, np.exp(grid[i]), w)[0], tolerance)
     np.testing.assert_allclose(scores, [jl.loo(smoother, log_lam) for log_lam in grid], tolerance)

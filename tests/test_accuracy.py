@@ -119,6 +119,57 @@ def test_the_constant_in_a_spline_basis_is_not_a_second_intercept():
     close(fitted, oracles.regression(X, y, np.ones(N), [np.exp(0.5) * D], X, intercept=False))
 
 
+UNITS = {
+    "copy": lambda x: x,
+    "negated": lambda x: -x,
+    "fahrenheit": lambda x: 1.8 * x + 32,
+    "kelvin": lambda x: x + 273.15,
+    "years": lambda x: 2020 + x / 12,
+    "timestamps": lambda x: 1.7e9 + 86400 * x,
+}
+
+
+def twice(kind, x, other, y):
+    """A model with the same quantity twice over, at λ = 2, is a single P-spline at λ = 1."""
+    if kind == "linear":
+        return jl.additive({"x": x, "other": other}, y, [jl.linear("other"), jl.spline("x")]), 0.0
+    if kind == "splines":
+        return jl.additive({"x": x, "other": other}, y, [jl.spline("x"), jl.spline("other")]), np.log(2)
+    D, X = oracles.second_differences(10), np.hstack([oracles.b_splines(v, 10, v) for v in (x, other)])
+    return jl.penalized(X, y, np.kron(np.eye(2), D.T @ D)), np.log(2)
+
+
+@pytest.mark.parametrize("kind", ["splines", *(pytest.param(k, marks=pytest.mark.slow) for k in ("linear", "matrix"))])
+def test_the_same_quantity_in_other_units_adds_no_df(kind):
+    random = np.random.default_rng(12)
+    for convert in 4 * list(UNITS.values()):
+        x, y = random.uniform(0, 6, N), random.normal(size=N)
+        B = oracles.b_splines(x, 10, x)
+        hat = oracles.regression(B, np.eye(N), np.ones(N), [oracles.second_differences(10)], B, intercept=False)
+        smoother, log_lam = twice(kind, x, convert(x), y)
+        fit = jl.fit(smoother, log_lam)
+        close(fit.df, np.trace(hat))
+        close(fit.fitted, hat @ y)
+        close(jl.df(smoother, -np.inf), 10.0)
+        assert np.abs(fit.coef).max() < 100
+
+
+@pytest.mark.parametrize("kind", ["plain", "close", "powers", "weights"])
+def test_unpenalised_columns_that_really_differ_keep_their_df(kind):
+    X, y, w, _ = hard("", np.random.default_rng(13))
+    if kind == "close":
+        X[:, 1] = X[:, 0] + 1e-8 * X[:, 1]
+    elif kind == "powers":
+        X[:, :5] = (X[:, :1] + 100) ** np.arange(1, 6)
+    elif kind == "weights":
+        w[:2] = 1e23
+    S = np.diag(1.0 * (np.arange(P) >= 5))
+    h, _, coef = exact(X, y, w, [(1.0, S)])
+    fit, rtol = jl.fit(jl.penalized(X, y, S, weights=w), 0.0), {"plain": 1e-12, "close": 1e-6}.get(kind, 1e-3)
+    close(fit.df, h.sum(), rtol)
+    close(fit.coef, coef, rtol)
+
+
 def test_rounding_in_an_unpenalised_row_is_not_a_penalty():
     X, y, w, _ = hard("", np.random.default_rng(5))
     root = np.random.default_rng(6).normal(size=(P - 1, P))

@@ -18,6 +18,16 @@ from ..tree import Tree
 RANK_ULPS = 16
 
 
+def is_rounding(sizes: Array, ceiling: Array | float, unit_roundoff: float) -> Array:
+    """Which singular values, relative to the columns' lengths, are below the ceiling and a wide gap.
+
+    Columns that were computed, as a basis or another unit is, carry rounding far above that of their last
+    digit. The gap tells it from a spectrum that merely decays.
+    """
+    clear = jnp.min(jnp.where(sizes >= ceiling, sizes, 1), initial=1)
+    return sizes < jnp.minimum(ceiling, unit_roundoff ** (1 / 3) * clear)
+
+
 class Centre(Tree):
     """The weighted mean, as a row of the data plus an offset, so that timestamps keep their digits."""
 
@@ -47,6 +57,7 @@ class Orthonormal(Tree):
     right_inverse: Array  # (p, r)
     alive: Array
     condition: Array  # of the columns scaled to unit length, where the fast route was not enough
+    evenness: Array | float = 1.0  # a direction seen only in rows of typical weight is this much smaller for it
 
 
 def orthonormalise(X: Array, w: Array, intercept: bool, fast_only: bool) -> tuple[Centre, Array, Orthonormal] | None:
@@ -156,8 +167,11 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
     level = (rotation.centre.origin + rotation.centre.offset) * jnp.sqrt(jnp.sum(w))
     coarseness = jnp.clip(divide(jnp.hypot(spread, level), spread), 1, eps(w) ** (-1 / 3))
     noise = RANK_ULPS * eps(w) * jnp.maximum(s[0], norms(coarseness[:, None] * directions, 0))
-    order = jnp.argsort(~(s > noise), stable=True)
-    alive, s, vt, directions = (s > noise)[order], s[order], vt[order], directions[:, order]
+    log_typical = jnp.sum(jnp.log(jnp.where(w > 0, w / jnp.max(w), 1))) / jnp.sum(w > 0, dtype=w.dtype)
+    evenness = jnp.exp(log_typical / 2) * jnp.sqrt(jnp.sum(w > 0, dtype=w.dtype) * jnp.max(w) / jnp.sum(w))
+    alive = (s > noise) & ~is_rounding(jnp.where(s > noise, s, 0), evenness * tolerance(w), eps(w))
+    order = jnp.argsort(~alive, stable=True)
+    alive, s, vt, directions = alive[order], s[order], vt[order], directions[:, order]
 
     whiten = divide(vt.T, s, alive)
     rough = Orthonormal(
@@ -167,6 +181,7 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
         right_inverse=divide(divide(directions, s, alive), spread[:, None]),
         alive=alive,
         condition=jnp.max(divide(jnp.max(s), s, alive)),
+        evenness=evenness,
     )
     inflation = squares(length[:, None] * whiten, 0)
     return rough, whiten.T @ second @ whiten, eps(w) * jnp.sqrt(squares(inflation)) > tolerance(w) / 10

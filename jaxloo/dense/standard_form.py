@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from .. import lapack
-from ..linalg import divide, norms
+from ..linalg import divide, graded_basis, norms, squares
 from ..precision import eps
 from ..tree import Tree
-from .orthonormal import Orthonormal
+from .orthonormal import RANK_ULPS, Orthonormal, is_rounding
 from .penalties import Penalties
 
 
@@ -44,7 +44,8 @@ class StandardForm(Tree):
     coefficients: Coefficients
 
 
-def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
+def standard_form(qr: Orthonormal, penalties: Penalties, rounding: float | None = None) -> StandardForm:
+    """`rounding` is the eps of the type that X came in, if it has been widened since."""
     R = qr.R if penalties.penalised is None else qr.R @ penalties.penalised
     if penalties.free is None or penalties.uncertainty is None or not penalties.free.size:
         return StandardForm(
@@ -56,18 +57,33 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
             coefficients=Coefficients(penalised=penalties.penalised),
         )
 
+    rounding = rounding or eps(R)
+    size = norms(norms(qr.R, 0)[:, None] * penalties.free, 0)
     # A free direction counts only if X moves along it by more than the error in the direction itself.
     # Otherwise the constant in a B-spline basis would pass for a second intercept.
-    noise = 16 * eps(R) * penalties.uncertainty * norms(norms(qr.R, 0)[:, None] * penalties.free, 0)
-    directions = divide(penalties.free, noise)
-    u, s, vt = lapack.svd(qr.R @ directions)
-    seen = (s > 1) & qr.alive[: len(s)]
-    u, free_df = u * seen * qr.alive[:, None], jnp.sum(seen)
+    noise = RANK_ULPS * jnp.maximum(eps(R) * penalties.uncertainty, rounding)
+    ceiling = RANK_ULPS * rounding ** (2 / 3)
+    unit = jnp.maximum(noise, ceiling)
+    directions = divide(penalties.free, unit * size)
+    M = qr.R @ directions
+
+    # With [M; I]·T orthonormal, its top has M's left singular vectors, and the singular values s/√(1 + s²).
+    # Squaring those loses nothing near s = 1, where the rank is decided.
+    stack, T, _ = graded_basis(jnp.concatenate([M, jnp.eye(M.shape[1], dtype=M.dtype)]))
+    top = stack[: len(M)]
+    vectors = lapack.eigh(jnp.diag(~qr.alive) - top @ top.T)[1] * qr.alive[:, None]
+    u = vectors[:, : M.shape[1]]
+    images = M.T @ u
+    s = norms(images, 0)
+    above_noise = s**2 > norms((noise / unit)[:, None] * images, 0)
+    counts = above_noise & ~is_rounding(jnp.where(above_noise, ceiling * s, 0), qr.evenness * ceiling, rounding)
+    seen = jnp.cumsum(~counts) == 0
+    u, free_df = u * seen, jnp.sum(seen)
 
     alive = jnp.arange(len(R)) < jnp.sum(qr.alive) - free_df
-    rest = jnp.roll(lapack.qr(u, mode="complete")[0], -free_df, axis=1) * alive
+    rest = jnp.roll(vectors, -free_df, axis=1) * alive
     coefficients = Coefficients(
-        penalised=penalties.penalised, free=directions @ divide(vt.T, s, seen), coupling=u.T @ R
+        penalised=penalties.penalised, free=directions @ _least_norm(M, u, top.T @ u, T), coupling=u.T @ R
     )
     return StandardForm(
         to_free=qr.to_basis @ u,
@@ -77,3 +93,11 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
         alive=alive,
         coefficients=coefficients,
     )
+
+
+def _least_norm(M: Array, u: Array, right: Array, T: Array) -> Array:
+    """M⁺u, for left singular vectors u, from the T that orthonormalises [M; I] and `right` = (MT)ᵀu."""
+    rough = T @ right
+    # T is largest on M's null space, so its rounding must be filtered out there, and refined away elsewhere.
+    rough = divide(rough - T @ (T.T @ rough), squares(right, 0) ** 2)
+    return 2 * rough - rough @ (u.T @ (M @ rough))

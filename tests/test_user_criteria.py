@@ -19,7 +19,7 @@ random = np.random.default_rng(5)
 N, GROUPS = 50, np.repeat([0, 1], 4)
 X = random.normal(size=(N, 8)) + random.normal(size=(N, 1))
 y = X @ (random.normal(size=8) * np.repeat([0.8, 0.25], 4)) + random.normal(size=N)
-MASK, FOLDS = np.arange(N) % 5 > 0, np.arange(N) // 10
+MASK, FOLDS = np.arange(N) % 5 != 2, np.arange(N) // 10
 
 
 def literal(log_lam, y=y):
@@ -37,20 +37,16 @@ def lowest(score, k):
 
 
 def elsewhere(smoother, log_lam):
-    """Mallows' Cp, plus LOO at this λ and, through `path`, at two others."""
-    full, fit = jl.fit(smoother, -8.0), jl.fit(smoother, log_lam)
-    cp = jnp.mean(fit.residuals**2) + 2 * jl.df(smoother, log_lam) * jnp.sum(full.residuals**2) / (N - full.df) / N
-    return (
-        cp + jl.loo(smoother, log_lam) + jl.path(smoother, jnp.stack([log_lam + 1, log_lam / 2]), jl.loo).scores.sum()
-    )
+    """Mallows' Cp at log λ + 1, plus LOO at log λ."""
+    full, fit = jl.fit(smoother, -8.0), jl.fit(smoother, log_lam + 1)
+    cp = jnp.mean(fit.residuals**2) + 2 * fit.df * jnp.sum(full.residuals**2) / (N - full.df) / N
+    return cp + jl.loo(smoother, log_lam)
 
 
 def literal_elsewhere(log_lam, y=y):
-    (full, full_h), (e, h) = literal(-8.0, y), literal(log_lam, y)
-    cp = np.mean(e**2) + 2 * h.sum() * np.sum(full**2) / (N - full_h.sum()) / N
-    return cp + sum(
-        np.mean((e / (1 - h)) ** 2) for e, h in (literal(x, y) for x in (log_lam, log_lam + 1, log_lam / 2))
-    )
+    (full, full_h), (next_e, next_h), (e, h) = (literal(x, y) for x in (-8.0, log_lam + 1, log_lam))
+    cp = np.mean(next_e**2) + 2 * next_h.sum() * np.sum(full**2) / (N - full_h.sum()) / N
+    return cp + np.mean((e / (1 - h)) ** 2)
 
 
 def test_a_criterion_may_evaluate_the_smoother_anywhere():
@@ -127,7 +123,7 @@ def test_gradient_with_traced_masks_integers_and_keys(closure):
         criterion, keywords = (partial(masked, **keywords), {}) if closure else (masked, keywords)
         return jl.tune(jl.ridge(X, y), criterion, **keywords).log_lam
 
-    masks, direction = np.stack([MASK, MASK[::-1]]), np.cos(np.arange(N))
+    masks, direction = np.stack([MASK, np.roll(MASK, 1)]), np.cos(np.arange(N))
     gradients = jax.jit(jax.vmap(jax.grad(tuned), (None, 0, 0, None)))
     slopes = gradients(y, masks, jax.random.split(jax.random.key(0)), np.arange(N)) @ direction
     want = [(literal_masked(m, y + 0.01 * direction) - literal_masked(m, y - 0.01 * direction)) / 0.02 for m in masks]

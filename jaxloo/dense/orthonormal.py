@@ -16,6 +16,7 @@ from ..rows import gram, pick, sum_rows, times
 from ..tree import Tree
 
 RANK_ULPS = 16
+_COMPUTED_DIGITS = 0.6  # the share of its digits that a computed column keeps: 4e-10 in float64, 7e-5 in float32
 
 
 def is_rounding(sizes: Array, ceiling: Array | float, unit_roundoff: float) -> Array:
@@ -169,7 +170,7 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
     noise = RANK_ULPS * eps(w) * jnp.maximum(s[0], norms(coarseness[:, None] * directions, 0))
     log_typical = jnp.sum(jnp.log(jnp.where(w > 0, w / jnp.max(w), 1))) / jnp.sum(w > 0, dtype=w.dtype)
     evenness = jnp.exp(log_typical / 2) * jnp.sqrt(jnp.sum(w > 0, dtype=w.dtype) * jnp.max(w) / jnp.sum(w))
-    alive = (s > noise) & ~is_rounding(jnp.where(s > noise, s, 0), evenness * tolerance(w), eps(w))
+    alive = (s > noise) & ~is_rounding(jnp.where(s > noise, s, 0), evenness * eps(w) ** _COMPUTED_DIGITS, eps(w))
     order = jnp.argsort(~alive, stable=True)
     alive, s, vt, directions = alive[order], s[order], vt[order], directions[:, order]
 

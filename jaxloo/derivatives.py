@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from .closures import without_closures
 from .precision import full_precision
 from .smoother import Smoother
 
@@ -27,6 +28,7 @@ def differentiable(function: Function, smoother: Smoother, log_lam: Array, optio
     """`function(smoother, log_lam, options)`, differentiable in all three."""
     if not smoother.holds_data_constant:
         return function(smoother, log_lam, options)
+    options = without_closures(options, smoother.response.y)
     value = function(lax.stop_gradient(smoother), log_lam, options)
     leaves, structure = jax.tree.flatten(value)
 
@@ -39,7 +41,10 @@ def differentiable(function: Function, smoother: Smoother, log_lam: Array, optio
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _data_term(function: Function, shapes: Any, smoother: Smoother, log_lam: Array, options: Any) -> list[Array]:
-    return [jnp.zeros(shape, dtype) for shape, dtype in shapes]
+    # Under `vmap` the zeros must be batched wherever their derivative is, so they are sums of none of the inputs.
+    inputs = jax.tree.leaves((smoother.valid, smoother.response.y, log_lam, options))
+    zero = sum(jnp.sum(jnp.expand_dims(a == a, 0)[:0]) for a in inputs)
+    return [jnp.full(shape, zero, dtype) for shape, dtype in shapes]
 
 
 @full_precision

@@ -60,15 +60,5 @@ def cholesky(gram: Array) -> tuple[Array, Array]:
     return upper, lax.linalg.triangular_solve(upper, jnp.eye(len(upper), dtype=upper.dtype), left_side=True)
 
 
-@_safe_in_batches
-def qr(matrix: Array, *, mode: str = "reduced") -> Any:
-    return jnp.linalg.qr(matrix, mode=mode)
-
-
-@_safe_in_batches
-def svd(matrix: Array, *, algorithm: Any = None) -> Any:
-    return lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm)
-
-
 lu_factor = _safe_in_batches(jax.scipy.linalg.lu_factor)
 lu_solve = _safe_in_batches(jax.scipy.linalg.lu_solve)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from ..host import stage
 from ..inputs import check_memory
 from ..linalg import norms, repair_if
-from ..precision import cast, jit
+from ..precision import cast, eps, jit
 from ..rows import times
 from ..smoother import Weights
 from ..svd import finished, svd_by_eigh
@@ -48,7 +48,7 @@ def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool,
     if found is not None:
         return found
     check_memory("Factorising float32 X in float64", 3 * X.size, np.float64, "Use stream.", X)
-    return factorise(*cast((X, weights, penalties), jnp.float64), intercept)
+    return factorise(*cast((X, weights, penalties.replace(data_eps=eps(X))), jnp.float64), intercept)
 
 
 def is_wide_ridge(X: Array, penalties: Penalties) -> bool:
@@ -84,7 +84,8 @@ def refine_wide(
 def _by_qr(
     X: Array, weights: Weights, penalties: Penalties, intercept: bool, fast_only: bool = False
 ) -> Factorisation | None:
-    if (orthonormal := orthonormalise(X, weights.values, intercept, fast_only)) is None:
+    orthonormal = orthonormalise(X, weights.values, intercept, fast_only, computed=penalties.penalised is not None)
+    if orthonormal is None:
         return None
     (centre, rows, qr), penalties = orthonormal, cast(penalties, X.dtype)
     form, svd, graded, free_condition = _small_problem(qr, penalties)

@@ -19,6 +19,17 @@ from ..tree import Tree
 RANK_ULPS = 16
 _WEAK_ULPS = 6  # of the largest singular value: the rounding in the smallest, as measured
 FLOAT32_CONDITION_LIMIT = 1e4  # float32 keeps about three digits at this condition number
+_COMPUTED_DIGITS = 0.6  # the share of its digits that a computed column keeps: 4e-10 in float64, 7e-5 in float32
+
+
+def is_rounding(sizes: Array, ceiling: Array | float, unit_roundoff: float) -> Array:
+    """Which singular values, relative to the columns' lengths, are below the ceiling and a wide gap.
+
+    Columns that were computed, as a basis or another unit is, carry rounding far above that of their last
+    digit. The gap tells it from a spectrum that merely decays.
+    """
+    clear = jnp.min(jnp.where(sizes >= ceiling, sizes, 1), initial=1)
+    return sizes < jnp.minimum(ceiling, unit_roundoff ** (1 / 3) * clear)
 
 
 class Centre(Tree):
@@ -51,16 +62,24 @@ class Orthonormal(Tree):
     alive: Array
     condition: Array  # of the columns scaled to unit length, where the fast route was not enough
     noise: Array  # (p,): each column's rounding, as far as it falls on directions too weak for float32
+    evenness: Array | float = 1.0  # a direction seen only in rows of typical weight is this much smaller for it
 
 
-def orthonormalise(X: Array, w: Array, intercept: bool, fast_only: bool) -> tuple[Centre, Array, Orthonormal] | None:
-    """X's centre, `rows` and the factorisation, by whichever route the data needs, unless that is ruled out."""
+def orthonormalise(
+    X: Array, w: Array, intercept: bool, fast_only: bool, computed: bool
+) -> tuple[Centre, Array, Orthonormal] | None:
+    """X's centre, `rows` and the factorisation, by whichever route the data needs, unless that is ruled out.
+
+    `computed` says that X may hold bases that were computed from the data, and so carry more rounding.
+    """
     if X.shape[1] > X.shape[0]:
-        return None if fast_only else _wide_qr(X, w, intercept)
+        return None if fast_only else _wide_qr(X, w, computed, intercept)
     found, normal, delicate = _fast_qr(X, w, intercept)
     if fast_only and delicate:
         return None
-    return found.centre, *repair_if(delicate, lambda: _careful_qr(X, w, found.centre, normal, intercept), (X, found))
+    return found.centre, *repair_if(
+        delicate, lambda: _careful_qr(X, w, found.centre, normal, computed, intercept), (X, found)
+    )
 
 
 @stage("intercept")
@@ -98,11 +117,13 @@ class Rotation(Tree):
 
 
 @stage("intercept")
-def _careful_qr(X: Array, w: Array, centre: Centre, normal: Array, intercept: bool) -> tuple[Array, Orthonormal]:
+def _careful_qr(
+    X: Array, w: Array, centre: Centre, normal: Array, computed: bool, intercept: bool
+) -> tuple[Array, Orthonormal]:
     """`rows` and the factorisation, for tall X of any rank and scaling."""
     scaled, out_of_range = _scale_to_unit(normal)
     rotation, to_rotated = _rotation(centre, *repair_if(out_of_range, lambda: _unit_gram(X, w, centre), scaled))
-    return _from_rotated(times(X, centre, to_rotated)[0], w, rotation, intercept)
+    return _from_rotated(times(X, centre, to_rotated)[0], w, rotation, computed, intercept)
 
 
 @jit()
@@ -130,14 +151,14 @@ def _rotation(centre: Centre, spread: Array, unit_gram: Array) -> tuple[Rotation
 
 
 @jit("intercept")
-def _wide_qr(X: Array, w: Array, intercept: bool) -> tuple[Centre, Array, Orthonormal]:
+def _wide_qr(X: Array, w: Array, computed: bool, intercept: bool) -> tuple[Centre, Array, Orthonormal]:
     centre = centre_of(X, w, intercept)
     spread = _spread(X, w, centre)
     row_space = _row_space(jnp.where(w[:, None] > 0, divide(X - centre.origin, spread), 0))
     coordinates = divide(centre(X), spread) @ row_space
     turn = lapack.eigh(gram(w, coordinates))[1]
     rotation = Rotation(centre=centre, spread=spread, matrix=row_space @ turn)
-    return centre, *_from_rotated(coordinates @ turn, w, rotation, intercept)
+    return centre, *_from_rotated(coordinates @ turn, w, rotation, computed, intercept)
 
 
 def _row_space(rows: Array) -> Array:
@@ -146,9 +167,11 @@ def _row_space(rows: Array) -> Array:
     return graded_basis(jnp.vstack([unit.T, eps(rows) * jnp.eye(len(rows), dtype=rows.dtype)]))[0][: rows.shape[1]]
 
 
-def _from_rotated(rotated: Array, w: Array, rotation: Rotation, intercept: bool) -> tuple[Array, Orthonormal]:
+def _from_rotated(
+    rotated: Array, w: Array, rotation: Rotation, computed: bool, intercept: bool
+) -> tuple[Array, Orthonormal]:
     centre = centre_of(rotated, w, intercept)
-    rough, normal, unresolved = _reveal_rank(gram(w, rotated, centre), w, centre, rotation)
+    rough, normal, unresolved = _reveal_rank(gram(w, rotated, centre), w, centre, rotation, computed)
 
     def measure_again() -> tuple[Array, Orthonormal, Array]:
         (rows,) = times(rotated, centre, rough.to_basis)
@@ -160,7 +183,9 @@ def _from_rotated(rotated: Array, w: Array, rotation: Rotation, intercept: bool)
 
 
 @jit()
-def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) -> tuple[Orthonormal, Array, Array]:
+def _reveal_rank(
+    second: Array, w: Array, centre: Centre, rotation: Rotation, computed: bool
+) -> tuple[Orthonormal, Array, Array]:
     """A nearly orthonormal basis, its Gram matrix, and whether that must be measured on the rows instead."""
     # The rotation leaves what the first Gram matrix could not resolve in small columns of their own.
     # The second resolves those, so its square root has X's singular values down to rounding.
@@ -172,8 +197,12 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
     level = (rotation.centre.origin + rotation.centre.offset) * jnp.sqrt(jnp.sum(w))
     coarseness = jnp.clip(divide(jnp.hypot(spread, level), spread), 1, eps(w) ** (-1 / 3))
     noise = RANK_ULPS * eps(w) * jnp.maximum(s[0], norms(coarseness[:, None] * directions, 0))
-    order = jnp.argsort(~(s > noise), stable=True)
-    alive, s, vt, directions = (s > noise)[order], s[order], vt[order], directions[:, order]
+    log_typical = jnp.sum(jnp.log(jnp.where(w > 0, w / jnp.max(w), 1))) / jnp.sum(w > 0, dtype=w.dtype)
+    evenness = jnp.exp(log_typical / 2) * jnp.sqrt(jnp.sum(w > 0, dtype=w.dtype) * jnp.max(w) / jnp.sum(w))
+    ceiling = computed * evenness * eps(w) ** _COMPUTED_DIGITS
+    alive = (s > noise) & ~is_rounding(jnp.where(s > noise, s, 0), ceiling, eps(w))
+    order = jnp.argsort(~alive, stable=True)
+    alive, s, vt, directions = alive[order], s[order], vt[order], directions[:, order]
 
     # What a weak direction loses to rounding, or to being taken for zero. Their errors average, and do not add.
     lost = (s * FLOAT32_CONDITION_LIMIT < jnp.max(s)) * _WEAK_ULPS * eps(w) * jnp.max(s) + ~alive * s
@@ -188,6 +217,7 @@ def _reveal_rank(second: Array, w: Array, centre: Centre, rotation: Rotation) ->
         alive=alive,
         condition=jnp.max(divide(jnp.max(s), s, alive)),
         noise=spread * norms(directions * lost, 1),
+        evenness=evenness,
     )
     inflation = squares(length[:, None] * whiten, 0)
     return rough, whiten.T @ second @ whiten, eps(w) * jnp.sqrt(squares(inflation)) > tolerance(w) / 10

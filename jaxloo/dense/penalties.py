@@ -75,6 +75,7 @@ class Penalties(Tree):
     roots: Array | None = None  # (m, p): the same in terms of β
     inverse_roots: Array | None = None  # (m, p)
     valid: Any = np.True_
+    data_eps: float | None = static(default=None)  # of the type that X came in, if it has been widened since
 
 
 def owners_of(labels: np.ndarray, count: int) -> Owners:

@@ -29,6 +29,8 @@ def summarise(tuned: Any) -> str:
     smoother = tuned.smoother
     if not is_concrete(tuned) or np.ndim(smoother.response.y) != 2:
         return f"<jaxloo tuned result, traced or batched: score of shape {np.shape(tuned.score)}>"
+    labels = {**_BOUNDS, -2: f"at the floor of {smoother.dtype}"}
+    ends = np.asarray(tuned.at_bound) - np.asarray(tuned.at_floor)
     converged, lam = np.asarray(tuned.converged), np.asarray(tuned.lam)
     score = f"{tuned.criterion_name} {np.mean(np.asarray(tuned.score)):.6g}" + (
         "" if smoother.one_target else " (mean over targets)"
@@ -36,10 +38,7 @@ def summarise(tuned: Any) -> str:
     if converged.ndim:
         lines = [f"{score}; converged for {converged.sum()} of {len(converged)} targets"]
         names, lam = [f"target {j}" for j in range(len(lam))], lam.reshape(len(lam), -1)
-        bounds = [
-            ", ".join(_BOUNDS[b] for b in sorted(set(np.ravel(row).tolist())) if b)
-            for row in np.asarray(tuned.at_bound)[:_MOST_LINES]
-        ]
+        bounds = [", ".join(labels[b] for b in sorted(set(np.ravel(row).tolist())) if b) for row in ends[:_MOST_LINES]]
         dfs = np.asarray(tuned.df)
     else:
         state = "converged in" if converged else "NOT CONVERGED after"
@@ -49,7 +48,7 @@ def summarise(tuned: Any) -> str:
         names, lam, bounds = (
             penalty_names(smoother),
             lam.reshape(-1, 1),
-            [_BOUNDS[b] for b in np.ravel(tuned.at_bound).tolist()],
+            [labels[b] for b in np.ravel(ends).tolist()],
         )
         dfs = np.asarray(evaluate(_penalty_df, smoother, tuned.log_lam))
 

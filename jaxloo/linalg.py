@@ -145,7 +145,12 @@ def cholesky_qr(stack: Array, accuracy: float) -> tuple[Array, Array, Array, Arr
         done, shift, passes = state[3]
         return (done == 0) & (shift < 1) & (passes < _MOST_PASSES)  # only NaN or overflow defeats a shift of 1
 
-    start = stack, jnp.eye(size, dtype=stack.dtype), np.zeros((), stack.dtype), np.zeros(3, stack.dtype)
+    start: tuple[Any, ...] = (
+        stack,
+        jnp.eye(size, dtype=stack.dtype),
+        np.zeros((), stack.dtype),
+        np.zeros(3, stack.dtype),
+    )
     W, T, log_det_T, (done, _, _) = lax.while_loop(unfinished, one_pass, start)
     return W, T, log_det_T, done == 1
 

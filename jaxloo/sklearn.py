@@ -139,7 +139,8 @@ def _why_not_finite(estimator: Any, smoother: Smoother, choice: _Choice) -> str:
         return "the model fits y exactly, so its likelihood has no maximum. Use criterion='gcv'"
     if estimator.cv is not None:
         return "a fold holds the only rows of an unpenalised effect, such as a rare level. Merge it, or change cv"
-    undefined = np.isnan(loo_residuals(smoother, choice.log_lam)).reshape(len(smoother.response.y), -1).any(axis=1)
+    residuals = np.asarray(loo_residuals(smoother, choice.log_lam))
+    undefined = np.isnan(residuals).reshape(len(residuals), -1).any(axis=1)
     rows = np.flatnonzero(undefined & (np.asarray(smoother.weights.values) > 0)).tolist()
     if estimator.criterion == "loo" and rows:
         return (

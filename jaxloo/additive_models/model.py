@@ -14,7 +14,7 @@ from ..axis import Axis, read_covariate
 from ..dense.linear import Linear
 from ..dense.orthonormal import Centre
 from ..dense.penalties import Penalties, analyse, owners_of, read_penalties
-from ..dense.projected import ProjectedHat
+from ..dense.projected import Projected, ProjectedHat
 from ..dense.regression import regression
 from ..fitting import Fit
 from ..float32 import check_not_flattened
@@ -217,7 +217,7 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
     blocks, shape = read_penalties(penalty_list, width, None) if penalty_list else ((), ())
     penalties = analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1))
     smoother = regression(X, y, weights, True, penalties, (), shape if blocks else None, None, dtype)
-    assert isinstance(smoother.model, Linear)
+    assert isinstance(smoother, Projected) and isinstance(smoother.model, Linear)
     predictor = AdditivePredictor(
         design=design,
         centre=smoother.model.centre,

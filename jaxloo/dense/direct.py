@@ -110,7 +110,7 @@ def _exact_complements(W: Array, leverages: Array, n: int) -> Array:
         value, next_row = reduce_together((SUM, left * left - inside * inside), delicate_before(row))
         return jnp.where(rows[:n] == row, value, complements), next_row
 
-    start = 1 - leverages[:n], *reduce_together(delicate_before(n))
+    start = 1 - leverages[:n], reduce_together(delicate_before(n))[0]
     return lax.while_loop(lambda state: state[1] >= 0, one_row, start)[0]
 
 

@@ -23,7 +23,7 @@ from .engine import Engine
 from .orthonormal import Centre, Orthonormal, orthonormalise
 from .penalties import Penalties
 from .reduced import reduced
-from .spectral import spectral_from_svd
+from .spectral import Spectral, spectral_from_svd
 from .standard_form import Coefficients, StandardForm, standard_form
 
 
@@ -32,9 +32,9 @@ class Factorisation(Tree):
     engine: Engine
     coefficients: Coefficients
     centre: Centre
-    condition: Array  # 1 if the fast route was accurate
-    free_condition: Array  # the same for the unpenalised directions alone
-    noise: Array  # as in `Orthonormal`
+    condition: Array | np.ndarray  # 1 if the fast route was accurate
+    free_condition: Array | np.ndarray  # the same for the unpenalised directions alone
+    noise: Array | np.ndarray  # as in `Orthonormal`
 
 
 def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool, widen: bool = False) -> Factorisation:
@@ -75,6 +75,7 @@ def refine_wide(
 ) -> Factorisation:
     # Rotated rows show no rank below their own tolerance, so in float32 they could not tell where its floor is.
     if len(X) >= wide.LEAST_TURNED and X.dtype == np.float64:
+        assert isinstance(found.engine, Spectral)
         rough = found.basis, found.engine, delicate
         basis, engine, delicate = repair_if(delicate, lambda: wide.by_turned_rows(rough, weights, intercept), rough)
         found = found.replace(basis=basis, engine=engine)
@@ -144,8 +145,9 @@ def _many_penalties(qr: Orthonormal, form: StandardForm, penalties: Penalties) -
     return reduced(form.R, form.alive, penalties.owners, penalties.overlap, reach, resistance, qr.condition, dual)
 
 
-def _as_wide(found: Factorisation) -> Factorisation:
+def _as_wide(found: Factorisation | None) -> Factorisation:
     """Give the careful route's result the structure of the fast route's."""
+    assert found is not None
     alive = found.basis.alive
     return found.replace(
         engine=found.engine.replace(mix=lax.convert_element_type(jnp.diag(alive), found.condition.dtype))

@@ -90,8 +90,12 @@ class Linear(Model):
     def penalty_df(self, hat: ProjectedHat, count: int) -> Array:
         return jax.ops.segment_sum(self.column_df(hat)[self.supports[1]], self.supports[0], count)
 
-    def can_refit(self, at_zero: Array) -> Array | bool:
-        return ~at_zero if self.coefficients.penalised is None and self.X.shape[1] > self.X.shape[0] else True
+    def can_refit(self, at_zero: Array | bool) -> Array | bool:
+        return (
+            jnp.logical_not(at_zero)
+            if self.coefficients.penalised is None and self.X.shape[1] > self.X.shape[0]
+            else True
+        )
 
     def refitted(
         self, hat: ProjectedHat, folds: Folds, errors: Array, undefined: Array, doubtful: Array

@@ -50,7 +50,7 @@ class Model(Tree):
     def shared(self, hat: "ProjectedHat") -> Any:
         return None
 
-    def can_refit(self, at_zero: Array) -> Array | bool:
+    def can_refit(self, at_zero: Array | bool) -> Array | bool:
         """Whether `refitted` can do better than the basis, given whether some λ is zero."""
         return False
 

@@ -7,6 +7,7 @@ Projected      decomposed for every λ
 
 import dataclasses
 import functools
+import math
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -124,7 +125,7 @@ def factorised(data: Regression) -> Projected:
             basis=better.basis, engine=better.engine, response=response, refits_rows=better.refits_rows
         )
 
-    return Provisional(**vars(rough), refinement=(float(least), refine)) if np.isfinite(least) else refine(rough)
+    return Provisional(**vars(rough), refinement=(float(least), refine)) if math.isfinite(least) else refine(rough)
 
 
 def _narrowing_floor(data: Regression) -> Floor | None:
@@ -181,10 +182,11 @@ def _projected(data: Regression, found: Factorisation, floor: Floor | None = Non
         coefficients=found.coefficients,
         names=data.names,
     )
-    common = {field.name: getattr(data, field.name) for field in dataclasses.fields(Smoother)}
     missing = response.missing if data.response.missing is None else data.response.missing
+    common: dict[str, Any] = {field.name: getattr(data, field.name) for field in dataclasses.fields(Smoother)}
+    common |= {"response": response.replace(missing=missing), "valid": valid}
     return Projected(
-        **common | {"response": response.replace(missing=missing), "valid": valid},
+        **common,
         basis=found.basis,
         engine=found.engine,
         model=model,

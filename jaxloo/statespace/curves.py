@@ -14,10 +14,10 @@ from ..tree import is_concrete, static
 
 
 class Spline(Predictor):
-    """Its parameters are f, f′ and f″ at each row, in units where x spans 1."""
+    """Its parameters are f, f′, and f″ just before and just after each row, with x measured in `unit`."""
 
     knots: Array  # in order, less the origin
-    span: Array
+    unit: Array
     axis: Axis
 
     def read(self, new: Any, derivative: int = 0) -> Any:
@@ -27,19 +27,25 @@ class Spline(Predictor):
 
     def predict(self, parameters: Any, new: Any) -> Array:
         x, chosen = new
-        x, (f, slope, bend), last = x.astype(self.knots.dtype), parameters, len(self.knots) - 1
-        right = jnp.searchsorted(self.knots, x, side="right")
-        left, inside = jnp.maximum(right - 1, 0), ((right > 0) & (right <= last))[:, None]
-        t, gap = ((a - self.knots[left])[:, None] / self.span for a in (x, self.knots[jnp.minimum(right, last)]))
-        f2 = jnp.where(inside, bend[left], 0)
-        f3 = divide(bend[jnp.minimum(right, last)] - f2, gap, inside)
-        value = f[left] + t * (slope[left] + t * (f2 / 2 + t * f3 / 6))
-        derivatives = [value, slope[left] + t * (f2 + t * f3 / 2), f2 + t * f3, f3]
-        return jnp.select(list(chosen), [d / self.span**order for order, d in enumerate(derivatives)])
+        x, (f, slope, bend_before, bend_after) = x.astype(self.knots.dtype), parameters
+        following = jnp.searchsorted(self.knots, x, side="right")
+        left, right = jnp.maximum(following - 1, 0), jnp.minimum(following, len(self.knots) - 1)
+        # Across a wide gap, only the expansion about the nearer knot keeps its digits.
+        onwards = x - self.knots[left] <= self.knots[right] - x
+        near, inside = jnp.where(onwards, left, right), (left < right)[:, None]
+        t, gap = (
+            ((x - self.knots[near]) / self.unit)[:, None],
+            ((self.knots[right] - self.knots[left]) / self.unit)[:, None],
+        )
+        f2 = jnp.where(inside, jnp.where(onwards[:, None], bend_after[left], bend_before[right]), 0)
+        f3 = divide(bend_before[right] - bend_after[left], gap, inside)
+        value = f[near] + t * (slope[near] + t * (f2 / 2 + t * f3 / 6))
+        derivatives = [value, slope[near] + t * (f2 + t * f3 / 2), f2 + t * f3, f3]
+        return jnp.select(list(chosen), [d / self.unit**order for order, d in enumerate(derivatives)])
 
 
 class Grid(Predictor):
-    """Its parameters are f at each position."""
+    """Its parameters are f at each position, and its differences at the two ends."""
 
     length: int = static()
     order: int = static()
@@ -60,6 +66,6 @@ class Grid(Predictor):
         for end, steps in enumerate([jnp.minimum(x, 0), jnp.maximum(x - last, 0)]):
             binomial: Any = 1.0
             for j in range(1, self.order):
-                binomial = binomial * (steps - j + 1) / (j * self.length)
+                binomial = binomial * (steps - j + 1) / j
                 value += binomial * slopes[j - 1][end]
         return value

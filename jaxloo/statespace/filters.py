@@ -1,122 +1,102 @@
 """Forward and backward information filters over a series.
 
-A penalty on the m-th derivative or difference is a prior under which the state (f, f′, …) drifts with
-noise of variance 1/λ. What the rows before and after row i say about its state, joined without the row
-itself, gives its LOO prediction directly.
+What the rows before and after row i say about its state, joined without the row itself, gives its LOO
+prediction directly.
 
-A long series is cut into chunks that advance together. A first pass sums up each chunk as information on
-the states at its two ends. A short scan over those then gives every chunk its starting information.
+A long series is cut into chunks that advance together. A first pass sums up each chunk. Joining those
+summaries, in a logarithmic number of steps, gives every chunk its starting information.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..linalg import divide
+from ..platforms import by_platform
 from ..precision import eps
-from ..tree import Tree, static
-from .information import Information, Row, absorb, blur, join, nothing, observe, shift
+from .information import Information, Stacked
+from .process import Process, Series
+from .stretches import Sides, boundaries, pick, summarise
+
+T = TypeVar("T")
+Read = Callable[[Information, Information, Series], T]
 
 _ONE_CHUNK = 512  # a series up to this long is not worth the code that chunks need
+_ACCELERATOR_CHUNK = 64  # a step there is dear, but with shorter chunks joining them would be most of the work
 
 
-class Series(NamedTuple):
-    """Rows in order. A row of zeros is padding, and changes nothing."""
-
-    gap: Array  # (n, 1): from the row before
-    w: Array  # (n, 1)
-    y: Array  # (n, targets)
+class Smoothed(NamedTuple, Generic[T]):
+    rows: T
+    log_determinant: Array  # of W + λS, over that of λS
+    misfit: Array  # (targets,): the least value of the penalised sum of squares
 
 
-class Process(Tree):
-    variance: Array  # per unit of x
-    order: int = static()
-    continuous: bool = static()
-
-    def _add_noise(self, information: Information, gap: Array) -> tuple[Information, Array]:
-        if not self.continuous:
-            return blur(information, [*[0.0] * (self.order - 1), 1.0], self.variance * gap)
-        # The covariance of integrated Brownian motion, as two independent parts.
-        information, first = blur(information, [gap / 2, 1.0], self.variance * gap)
-        information, second = blur(information, [1.0], self.variance * gap * gap * gap / 12)
-        return information, first + second
-
-    def forwards(self, information: Information, gap: Array) -> tuple[Information, Array]:
-        return self._add_noise(shift(information, self.order, gap, True), gap)
-
-    def backwards(self, information: Information, gap: Array) -> Information:
-        return shift(self._add_noise(information, gap)[0], self.order, gap, False)
+def no_ends(process: Process, series: Series) -> Sides:
+    return Sides(*[Stacked.nothing(process.order, 1, series.y.shape[-1], series.y.dtype)] * 2)
 
 
-Read = Callable[[Information, Information, Series], Any]
+def in_chunks(series: Series, lanes: int, length: int) -> Series:
+    """Padded, and shaped (length, lanes, …)."""
+    padding = ((0, lanes * length - len(series.y)), (0, 0))
+    return jax.tree.map(lambda a: jnp.pad(a, padding).reshape(lanes, length, -1).swapaxes(0, 1), series)
 
 
-def smooth(process: Process, series: Series, read: Read, ends: Any = None) -> tuple[Any, Array]:
-    """`read(before, after, row)` for every row, and the log determinant that REML needs.
+def smooth(process: Process, series: Series, read: Read[T], ends: Sides | None = None) -> Smoothed[T]:
+    """`read(before, after, row)` for every row, and the totals that REML needs.
 
     `ends` is the information from beyond the series: on the state before its first gap, and at its last row.
     """
-    n, targets = series.y.shape
-    ends = ends or [nothing(process.order, (), targets, series.y.dtype)] * 2
-    lanes = 1 if n <= _ONE_CHUNK else math.isqrt(n) * (1 if jax.default_backend() == "cpu" else 4) // 8 * 8
-    length = -(-n // lanes)
-    chunks = jax.tree.map(
-        lambda a: jnp.pad(a, ((0, lanes * length - n), (0, 0))).reshape(lanes, length, -1).swapaxes(0, 1), series
-    )
-    first, last = jax.tree.map(lambda a: a[None], ends) if lanes == 1 else _chunk_ends(process, chunks, ends)
+    n = len(series.y)
+    # Lanes fill a CPU's vectors, and √n of them stay in its cache.
+    lanes = 1 if n <= _ONE_CHUNK else math.isqrt(n) // 8 * 8
+    wide = lanes if n <= _ACCELERATOR_CHUNK**2 else max(lanes, -(-n // _ACCELERATOR_CHUNK))
+    run = functools.partial(_smooth, process, series, read, ends or no_ends(process, series))
+    return by_platform(run, cpu=lanes, accelerator=wide)
+
+
+def _smooth(process: Process, series: Series, read: Read[T], ends: Sides, lanes: int) -> Smoothed[T]:
+    n = len(series.y)
+    chunks = in_chunks(series, lanes, -(-n // lanes))
+    if lanes > 1:
+        before, after = boundaries(summarise(process, chunks), ends)
+        ends = Sides(pick(before, slice(-1)), pick(after, slice(1, None)))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def forwards(carry: tuple[Information, Array], row: Series) -> tuple[tuple[Information, Array], Information]:
-        before, drop = process.forwards(carry[0], row.gap)
-        return (observe(before, row.w, row.y), carry[1] + drop), before
+    def forwards(carry: Smoothed[Information], row: Series) -> tuple[Smoothed[Information], Information]:
+        before, drop = process.forwards(carry.rows, row.gap)
+        seen, misfit = before.observe(row.w, row.y)
+        return Smoothed(seen, carry.log_determinant + drop, carry.misfit + misfit), before
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def backwards(after: Information, item: tuple[Series, Information]) -> tuple[Information, Any]:
+    def backwards(after: Information, item: tuple[Series, Information]) -> tuple[Information, T]:
         row, before = item
-        return process.backwards(observe(after, row.w, row.y), row.gap), read(before, after, row)
+        return process.backwards(after.observe(row.w, row.y)[0], row.gap), read(before, after, row)
 
-    (final, drops), befores = lax.scan(forwards, (first, jnp.zeros_like(chunks.w[0])), chunks)
-    results = lax.scan(backwards, last, (chunks, befores), reverse=True)[1]
-    log_determinant = jnp.sum(drops) + sum(jnp.log(row.precision[-1, 0]) for row in final)
-    return jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(lanes * length, -1)[:n], results), log_determinant
+    def in_order(a: Array) -> Array:
+        return jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-2], -1, a.shape[-1])[..., :n, :]
 
-
-def _summarise(process: Process, chunks: Series) -> Information:
-    """Each chunk's information on (the state at its last row, the state before its first gap)."""
-    m, (_, lanes, targets), dtype = process.order, chunks.y.shape, chunks.y.dtype
-    start = nothing(2 * m, (lanes,), targets, dtype)
-    for j in range(m):
-        # The two states start out equal. The weights add up to 1, so this precision is as good as infinite.
-        precision, tail = start[j]
-        start[j] = Row(
-            precision + 100 / eps(precision) ** (2 if dtype == jnp.float64 else 1),
-            [*tail[: m - 1], tail[m - 1] - 1, *tail[m:]],
-        )
-
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(information: Information, row: Series) -> tuple[Information, None]:
-        return observe(process.forwards(information, row.gap)[0], row.w, row.y), None
-
-    return lax.scan(step, start, chunks)[0]
+    start = Smoothed(process.working(ends.before), jnp.zeros_like(chunks.w[0]), jnp.zeros_like(chunks.y[0]))
+    (final, drops, misfits), befores = lax.scan(forwards, start, chunks)
+    rows = lax.scan(backwards, process.working(ends.after), (chunks, befores), reverse=True)[1]
+    log_determinant = jnp.sum(drops) + jnp.sum(jnp.log(final.stacked().precision[:, -1]))
+    return Smoothed(jax.tree.map(in_order, rows), log_determinant, jnp.sum(misfits, axis=0))
 
 
-def _chunk_ends(process: Process, chunks: Series, ends: Any) -> tuple[Information, Information]:
-    """For each chunk, what everything before it and everything after it say."""
-    m, (_, lanes, targets), dtype = process.order, chunks.y.shape, chunks.y.dtype
-    last_first = _summarise(process, chunks)
-    first_last = nothing(2 * m, (lanes,), targets, dtype)
-    for j, (precision, tail) in enumerate(last_first):
-        entries = [*[0.0] * j, 1.0, *tail]
-        first_last = absorb(first_last, precision, [*entries[m:-1], *entries[:m], entries[-1]])
+class LeftOut(NamedTuple):
+    error: Array  # (rows, targets)
+    variance: Array  # (rows, 1): of the prediction; infinite if the floats hold no information on it
+    reach: Array  # (rows, 1): about how much the prediction magnifies the rounding in y
 
-    def cross(message: Information, chunk: Information) -> tuple[Information, Information]:
-        return join(chunk, message, padding=m)[m:], message
 
-    # Both directions run as one scan, the backward one on the chunks reversed.
-    both = jax.tree.map(lambda a, b: jnp.stack([a, b[::-1]], axis=1), first_last, last_first)
-    messages = lax.scan(cross, jax.tree.map(lambda a, b: jnp.stack([a, b]), *ends), both)[1]
-    return jax.tree.map(lambda a: a[:, 0], messages), jax.tree.map(lambda a: a[::-1, 1], messages)
+def left_out(before: Information, after: Information, row: Series) -> LeftOut:
+    """The row's prediction from the information on its two sides."""
+    both = before.join(after)  # type: ignore[arg-type]
+    loadings, least = both.loadings(), jnp.finfo(row.y.dtype).tiny / eps(row.y)
+    variance = sum(divide(a * a, d, d > least) + jnp.where((d <= least) & (a != 0), jnp.inf, 0) for a, d in loadings)
+    reach = sum(jnp.abs(a) for a, _ in loadings) + jnp.zeros_like(row.w)
+    return LeftOut(row.y - both.mean()[0], jnp.asarray(variance), reach)

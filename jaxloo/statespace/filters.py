@@ -36,6 +36,16 @@ class Smoothed(NamedTuple, Generic[T]):
     misfit: Array  # (targets,): the least value of the penalised sum of squares
 
 
+def _cpu_lanes(n: int) -> int:
+    """Lanes fill a CPU's vectors, and √n of them stay in its cache."""
+    return 1 if n <= _ONE_CHUNK else math.isqrt(n) // 8 * 8
+
+
+def longest_chunk(n: int) -> int:
+    """On any platform."""
+    return -(-n // _cpu_lanes(n))
+
+
 def no_ends(process: Process, series: Series) -> Sides:
     return Sides(*[Stacked.nothing(process.order, 1, series.y.shape[-1], series.y.dtype)] * 2)
 
@@ -52,8 +62,7 @@ def smooth(process: Process, series: Series, read: Read[T], ends: Sides | None =
     `ends` is the information from beyond the series: on the state before its first gap, and at its last row.
     """
     n = len(series.y)
-    # Lanes fill a CPU's vectors, and √n of them stay in its cache.
-    lanes = 1 if n <= _ONE_CHUNK else math.isqrt(n) // 8 * 8
+    lanes = _cpu_lanes(n)
     wide = lanes if n <= _ACCELERATOR_CHUNK**2 else max(lanes, -(-n // _ACCELERATOR_CHUNK))
     run = functools.partial(_smooth, process, series, read, ends or no_ends(process, series))
     return by_platform(run, cpu=lanes, accelerator=wide)

@@ -8,7 +8,7 @@ in (lanes, targets).
 runs fastest but suits only a few unknowns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -31,13 +31,18 @@ def _reciprocal(a: Array) -> Array:
 _reciprocal.defjvps(lambda change, inverse, _: -(change * inverse) * inverse)
 
 
-def rotation(d: Array, precision: Array, x: Entry) -> tuple[Array, Array, Array]:
-    """A pivot's precision after it meets a row with coefficient x, and the multiples of each that form its row."""
+def rotation(d: Array, precision: Array, x: Entry) -> tuple[Array, Array, Callable[[Array, Entry], Array]]:
+    """A pivot meets a new row with coefficient x: their two precisions afterwards, and the pivot's `blend(u, e)`."""
     total = d + precision * x * x
     # A CPU flushes subnormal numbers to zero. CUDA keeps them, and their reciprocals overflow.
     informed = total >= jnp.finfo(total.dtype).tiny
     inverse = jnp.where(informed, _reciprocal(jnp.where(informed, total, 1)), 0)
-    return jnp.where(informed, total, 0), jnp.where(informed, d * inverse, 1), precision * x * inverse
+    keep, take = jnp.where(informed, d * inverse, 1), precision * x * inverse
+    # keep·u + take·e would compound the rounding of keep over many light rows. A heavy one would cancel in
+    # u + take·(e − x·u), which is otherwise the same.
+    light = keep > 0.5
+    outer, inner = jnp.where(light, 1, keep), jnp.where(light, x, 0)
+    return jnp.where(informed, total, 0), precision * keep, lambda u, e: outer * u + take * (e - inner * u)
 
 
 def _dilution(d: Array, a: Entry, variance: Array) -> tuple[Array, Array, Array]:
@@ -71,11 +76,9 @@ class Stacked(NamedTuple):
         def pivot(new: Stacked, item: tuple[Array, Stacked]) -> tuple[Stacked, Stacked]:
             (precision, entries, target), (j, (d, u, b)) = new, item
             x = lax.dynamic_index_in_dim(entries, j, keepdims=False, allow_negative_indices=False)
-            total, keep, take = rotation(d, precision, x)
-            row = Stacked(
-                total, jnp.where(columns[:, None, None] > j, keep * u + take * entries, u), keep * b + take * target
-            )
-            return Stacked(precision * keep, entries - x * u, target - x * b), row
+            total, precision, blend = rotation(d, precision, x)
+            row = Stacked(total, jnp.where(columns[:, None, None] > j, blend(u, entries), u), blend(b, target))
+            return Stacked(precision, entries - x * u, target - x * b), row
 
         unroll = len(columns) <= _MOST_UNROLLED_PIVOTS
         left, rows = lax.scan(pivot, Stacked(precision, entries, target), (columns, self), unroll=unroll)
@@ -156,9 +159,9 @@ class Unrolled(NamedTuple):
         rows = self.rows[:skipped]
         for d, tail in self.rows[skipped:]:
             x, *rest = entries
-            total, keep, take = rotation(d, precision, x)
-            rows.append(Row(total, [keep * u + take * e for u, e in zip(tail, rest, strict=True)]))
-            precision, entries = precision * keep, [e - x * u for u, e in zip(tail, rest, strict=True)]
+            total, precision, blend = rotation(d, precision, x)
+            rows.append(Row(total, [blend(u, e) for u, e in zip(tail, rest, strict=True)]))
+            entries = [e - x * u for u, e in zip(tail, rest, strict=True)]
         return Unrolled(rows), precision * entries[0] * entries[0]
 
     def observe(self, w: Array, y: Array) -> tuple["Unrolled", Array]:

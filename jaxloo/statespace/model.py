@@ -18,19 +18,8 @@ from .filters import LeftOut, Smoothed, left_out, smooth
 from .information import Information
 from .process import Process, Series
 from .refits import refitter, undetermined
-
-_RIGID_POWER = 0.97  # of the largest float: the most that a rigid link's precision times a drift's variance may be
-
-
-class Scales(NamedTuple):
-    """In the smoother's internal units."""
-
-    log_span: Array
-    log_widest: Array  # of the gaps
-    log_least: Array  # the smallest λ that the floats can hold
-    log_floor: Array  # a λ that stands for zero
-    log_low: Array  # the search's range
-    log_high: Array
+from .rounding import trust
+from .scales import Scales, check_order
 
 
 class StateSpace(Smoother):
@@ -58,19 +47,17 @@ class StateSpace(Smoother):
         return jnp.log(self.mean_weight) + (2 * self.order - 1) * self.log_gap
 
     def at(self, log_lam: Array) -> "SeriesHat":
-        scales, power, log_lam = self.scales, 2 * self.order - 1, log_lam[0] - self.log_unit
-        floored = log_lam < scales.log_floor
-        log_lam = jnp.where(floored, scales.log_floor, log_lam)
-        log_lam = jnp.where(log_lam < scales.log_least, jnp.nan, log_lam)
+        check_order(self.order, self.dtype)
+        scales, power = self.scales, 2 * self.order - 1
+        log_lam, floored = scales.computable(log_lam[0] - self.log_unit, power)
         fixed = lax.stop_gradient(log_lam)
         # A power of two scales the gaps without rounding.
-        octaves = jnp.round(jnp.clip(fixed / (power + 1), 0, scales.log_span) / math.log(2))
+        octaves = jnp.round(jnp.clip(fixed / (power + 1), 0, scales.span) / math.log(2))
         scale, log_bandwidth = jnp.ldexp(jnp.ones_like(fixed), -octaves.astype(jnp.int32)), octaves * math.log(2)
-        most = _RIGID_POWER * math.log(jnp.finfo(self.dtype).max) + fixed - power * scales.log_widest
         process = Process(
             scale=scale,
             variance=jnp.exp(power * log_bandwidth - log_lam),
-            rigid=jnp.exp(jnp.minimum(log_bandwidth - 2 * math.log(eps(fixed)), most)),
+            rigid=jnp.exp(jnp.minimum(log_bandwidth - 2 * math.log(eps(fixed)), scales.log_most_rigid(fixed, power))),
             order=self.order,
             continuous=isinstance(self.curve, Spline),
         )
@@ -87,7 +74,8 @@ class StateSpace(Smoother):
         return array if self.ranks is None else array[self.ranks]
 
     def log_lam_range(self) -> tuple[Array, Array]:
-        return (self.log_unit + self.scales.log_low)[None], (self.log_unit + self.scales.log_high)[None]
+        low, high = self.scales.search_range(self.order, self.weights.count)
+        return (self.log_unit + low)[None], (self.log_unit + high)[None]
 
     def predictor(self) -> Predictor:
         return self.curve
@@ -160,18 +148,40 @@ class SeriesHat(Hat):
     def loo_residuals(self) -> tuple[Array, Array]:
         return self.smoother.as_given(self._counted_r), self.complements() == 0
 
+    def _trust(self, factors: Array | float, errors: Array | None = None, reach: Array | None = None) -> Array | float:
+        """NaN for a target whose Σw(factors·errors)² float32 cannot hold, else 1. By default they are LOO's errors."""
+        if self.smoother.dtype != jnp.float32:
+            return 1.0
+        if errors is None or reach is None:
+            errors, reach = self._counted_r, self._smoothed.rows.reach
+        factors = jnp.sqrt(self.series.w) * factors
+        return trust(self.process, self.series, factors * errors, jnp.where(factors > 0, factors * reach, 0))
+
+    def loo_losses(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+        losses, undefined = super().loo_losses(loss)
+        return losses * self._trust(1.0), undefined
+
     def df(self) -> Array:
         return jnp.sum(self._filtered.leverages)
 
     def residual_df(self) -> Array:
         return jnp.sum(jnp.where(self.series.w > 0, self._filtered.complements, 0))
 
+    def _rss(self, scale: Array | float) -> Array:
+        factors = self._filtered.complements / scale
+        total = jnp.sum(self.series.w * (factors * self._counted_r) ** 2, axis=0)
+        return total * self.smoother.mean_weight * self._trust(factors)
+
     def rss(self) -> Array:
-        e = self._counted_r * self._filtered.complements
-        return jnp.sum(self.series.w * e**2, axis=0) * self.smoother.mean_weight
+        return self._rss(1.0)
+
+    def gcv_terms(self) -> tuple[Array, Array, Array]:
+        residual_df = self.residual_df()
+        scale = lax.stop_gradient(jnp.where(residual_df > 0, residual_df / self.weights.count, 1))
+        return self._rss(scale), residual_df / scale, scale
 
     def penalised_rss(self) -> Array:
-        return self._smoothed.misfit * self.smoother.mean_weight
+        return self._smoothed.misfit * self.smoother.mean_weight * self._trust(jnp.sqrt(self._filtered.complements))
 
     def log_determinant(self) -> tuple[Array, Array]:
         smoother, m = self.smoother, self.process.order
@@ -204,8 +214,12 @@ class SeriesHat(Hat):
 
         def errors(rows: Array, span: int) -> tuple[Array, Array]:
             places = rows if smoother.ranks is None else smoother.ranks.at[rows].get(mode="fill", fill_value=n)
-            (error, variance, _), undefined = refit(places, span), is_undetermined(places)
-            return jnp.where((variance < jnp.inf) | undefined[:, None], error, jnp.nan), undefined
+            (error, variance, reach), undefined = refit(places, span), is_undetermined(places)
+            error = jnp.where((variance < jnp.inf) | undefined[:, None], error, jnp.nan)
+            return jnp.concatenate([error, reach], axis=1), undefined
 
-        error, undefined = folds.each(errors, 3 * smoother.order * (smoother.order + series.y.shape[1]), spans=True)
-        return jnp.where(self.weights.counted[:, None], error, 0), undefined
+        both, undefined = folds.each(errors, 3 * smoother.order * (smoother.order + series.y.shape[1]), spans=True)
+        both = jnp.where(self.weights.counted[:, None], both, 0)
+        return both[:, :-1] * self._trust(
+            1.0, *jnp.split(smoother.in_order(both), [series.y.shape[1]], axis=1)
+        ), undefined

@@ -10,17 +10,15 @@ from jax import Array, lax
 from .. import inputs
 from ..axis import Axis
 from ..float32 import check_not_flattened, not_flattened
-from ..precision import USE_FLOAT64, eps, jit, prepare
-from ..smoother import RANGE_MARGIN, Smoother, Weights, observe, weigh
+from ..precision import USE_FLOAT64, jit, prepare
+from ..smoother import Smoother, Weights, observe, weigh
 from ..tree import is_concrete
 from .curves import Grid, Spline
-from .model import Scales, StateSpace
+from .model import StateSpace
 from .ordering import read_in_order
+from .scales import Scales, check_order
 
-_DRIFT_POWER = 0.75  # of the largest float: the most that a weight times a drift's variance may be
-_WIDEST_POWER = 0.2  # of the largest float: a wider gap, in typical gaps, would exceed that within the range of λ
 _OUTLYING = 3.0  # a gap whose log is this far above the mean does not count towards the typical gap
-_HIGHEST_ORDER = {np.dtype(np.float32): 40, np.dtype(np.float64): 120}
 
 
 def smoothing_spline(x: Any, y: Any, *, weights: Any = None) -> Smoother:
@@ -65,7 +63,6 @@ def _spline(
     typical = jnp.nanmean(jnp.where(log_gaps < jnp.nanmean(log_gaps) + _OUTLYING, log_gaps, jnp.nan))
     unit, widest = jnp.exp(typical), jnp.argmax(gaps)
     extent = jnp.log(high - low) - typical, jnp.nanmin(log_gaps) - typical, log_gaps[widest] - typical
-    too_wide = extent[2] > _WIDEST_POWER * np.log(jnp.finfo(x.dtype).max)
     far_row = sorting[widest - (jnp.abs(x[widest - 1]) > jnp.abs(x[widest]))]
 
     ranks = jnp.zeros_like(sorting).at[sorting].set(jnp.arange(len(x), dtype=sorting.dtype))
@@ -83,6 +80,7 @@ def _spline(
         sorting=sorting,
         ranks=ranks,
     )
+    too_wide = smoother.scales.too_wide
     valid = smoother.valid & jnp.isfinite(x[-1] - x[0]) & (high > low) & ~too_wide
     if y.dtype == jnp.float32:
         valid &= not_flattened((knots,), weights.replace(values=w))
@@ -97,7 +95,7 @@ def whittaker(y: Any, *, order: int = 2, weights: Any = None) -> Smoother:
 
     Args:
         y, weights: as for `ols`.
-        order: of the differences, from 1.
+        order: of the differences, from 1 to 16, or to 6 in float32.
     """
     order = inputs.check_count("order", order, 1)
     y, weights = inputs.read_response(y, weights)
@@ -105,6 +103,7 @@ def whittaker(y: Any, *, order: int = 2, weights: Any = None) -> Smoother:
     if rows < order:
         raise ValueError(f"order is {order}, which needs as many rows of positive weight, but y has {rows}.")
     dtype = inputs.float_type(y, weights=weights)
+    check_order(order, dtype)
     row_weights = prepare(weigh, inputs.own(weights, dtype), rows=len(y), dtype=dtype)
     check_not_flattened({"y": y}, row_weights)
     return prepare(_whittaker, inputs.own(y, dtype), row_weights, order=order)
@@ -113,7 +112,8 @@ def whittaker(y: Any, *, order: int = 2, weights: Any = None) -> Smoother:
 @jit("order")
 def _whittaker(y: Array, weights: Weights, order: int) -> StateSpace:
     n, zero = len(y), jnp.zeros((), y.dtype)
-    gaps, extent = jnp.ones(n, y.dtype).at[0].set(0), (zero + math.log(n), zero, zero)
+    widest = jnp.log(_longest_step(weights.counted).astype(y.dtype)) if weights.given else zero
+    gaps, extent = jnp.ones(n, y.dtype).at[0].set(0), (zero + math.log(n), zero, widest)
     essential, curve = weights.counted & (weights.count <= order), Grid(length=n, order=order)
     smoother = _state_space(
         y,
@@ -131,6 +131,13 @@ def _whittaker(y: Array, weights: Weights, order: int) -> StateSpace:
     return smoother.replace(valid=smoother.valid & (weights.count >= order))
 
 
+def _longest_step(counted: Array) -> Array:
+    """From one counted position to the next."""
+    positions = jnp.arange(len(counted), dtype=jnp.int32)
+    latest = lax.cummax(jnp.where(counted, positions, jnp.argmax(counted).astype(jnp.int32)))
+    return jnp.max(jnp.diff(latest), initial=1)
+
+
 def _logs(array: Array) -> Array:
     """NaN for zeros."""
     return lax.stop_gradient(jnp.where(array > 0, jnp.log(array), jnp.nan))
@@ -141,18 +148,9 @@ def _state_space(
 ) -> StateSpace:
     """`w` and `gaps` are in order. `extent` is the logs of the span, the least gap and the widest, in typical gaps."""
     response, valid = observe(y, weights)
-    w, power = w * lax.stop_gradient(weights.count / weights.total), 2 * order - 1
-    (span, narrowest, widest), log_w = extent, _logs(w)
-    least = jnp.nanmax(log_w) + power * widest - _DRIFT_POWER * math.log(jnp.finfo(w.dtype).max)
-    # A row is interpolated once λ is well below w·gap^(2m − 1).
-    scales = Scales(
-        log_span=span,
-        log_widest=widest,
-        log_least=least,
-        log_floor=jnp.nanmin(log_w) + power * narrowest + math.log(1e-2 * eps(w)),
-        log_low=jnp.maximum(jnp.nanmean(log_w) - RANGE_MARGIN - order, least + 1),
-        log_high=jnp.log(weights.count) + power * span + RANGE_MARGIN - 2.3 * order,
-    )
+    w = w * lax.stop_gradient(weights.count / weights.total)
+    log_w = _logs(w)
+    scales = Scales(*extent, jnp.nanmin(log_w), jnp.nanmean(log_w), jnp.nanmax(log_w))
     if y.dtype == jnp.float32:
         valid &= not_flattened((response.y,), weights)
     smoother = StateSpace(

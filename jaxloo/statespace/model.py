@@ -48,8 +48,8 @@ class StateSpace(Smoother):
 
     def at(self, log_lam: Array) -> "SeriesHat":
         check_order(self.order, self.dtype)
-        scales, power = self.scales, 2 * self.order - 1
-        log_lam, floored = scales.computable(log_lam[0] - self.log_unit, power)
+        scales, power, continuous = self.scales, 2 * self.order - 1, isinstance(self.curve, Spline)
+        log_lam, floored = scales.computable(log_lam[0] - self.log_unit, power, may_tie=continuous)
         fixed = lax.stop_gradient(log_lam)
         # A power of two scales the gaps without rounding.
         octaves = jnp.round(jnp.clip(fixed / (power + 1), 0, scales.span) / math.log(2))
@@ -59,7 +59,7 @@ class StateSpace(Smoother):
             variance=jnp.exp(power * log_bandwidth - log_lam),
             rigid=jnp.exp(jnp.minimum(log_bandwidth - 2 * math.log(eps(fixed)), scales.log_most_rigid(fixed, power))),
             order=self.order,
-            continuous=isinstance(self.curve, Spline),
+            continuous=continuous,
         )
         return SeriesHat(weights=self.weights, response=self.response, smoother=self, process=process, floored=floored)
 

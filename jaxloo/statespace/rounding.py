@@ -24,10 +24,12 @@ def _prediction_error(process: Process, series: Series) -> Array:
     return unit * roundings * jnp.maximum(jnp.abs(series.y), typical)
 
 
-def _steepening(process: Process, series: Series) -> Array | float:
-    """Near interpolation, two close rows beside a row set the slope that predicts it, and magnify their rounding."""
+def _interpolation_gain(process: Process, series: Series) -> Array:
+    """How much more than `reach` a fit magnifies rounding as it nears interpolation."""
     if not process.continuous:
-        return 1.0
+        # On a grid it is a chunk's end that suffers, where the rounding of a heavy row competes with λ.
+        return 1 + eps(series.y) * process.variance * jnp.max(series.w)
+    # Two close rows beside a row set the slope that predicts it.
     gap = series.gap * process.scale
     steepness = gap / (gap * gap + process.variance ** (-2 / 3))
     return functools.reduce(
@@ -37,7 +39,7 @@ def _steepening(process: Process, series: Series) -> Array | float:
 
 def relative_error(process: Process, series: Series, residuals: Array, reach: Array) -> Array:
     """Of Σ residuals², where each is a prediction's error times a factor, and `reach` includes that factor."""
-    squares, errors = residuals**2, reach * _steepening(process, series) * _prediction_error(process, series)
+    squares, errors = residuals**2, reach * _interpolation_gain(process, series) * _prediction_error(process, series)
     total, noise = jnp.sum(squares, axis=0), jnp.sum(errors**2, axis=0)
     # Rounding is partly random, and partly smooth, where it meets the smooth part of the residuals.
     smooth = jnp.maximum(jnp.sum(residuals[1:] * residuals[:-1], axis=0), 0) / total

@@ -51,12 +51,14 @@ class Scales(NamedTuple):
     def log_most_rigid(self, log_lam: Array, power: int) -> Array:
         return _RIGID * self._log_largest + log_lam - power * self.widest
 
-    def computable(self, log_lam: Array, power: int) -> tuple[Array, Array]:
+    def computable(self, log_lam: Array, power: int, may_tie: bool) -> tuple[Array, Array]:
         """The log λ to compute at, which is NaN if the floats cannot hold it, and whether it stands for λ = 0."""
         # A row is interpolated once λ is well below w·gap^power. Both float types agree on what counts as zero.
         interpolating = self.lightest + power * self.narrowest + math.log(1e-2)
         zero = log_lam < interpolating + math.log(np.finfo(np.float64).eps)
-        log_lam = jnp.where(zero, interpolating + math.log(eps(log_lam)), log_lam)
+        floor = interpolating + math.log(eps(log_lam))
+        # Below the floor only rounding changes, unless there are ties, whose REML goes on rising.
+        log_lam = jnp.where(zero if may_tie else log_lam < floor, floor, log_lam)
         return jnp.where((log_lam < self._least(power)) | self.too_wide, jnp.nan, log_lam), zero
 
     def search_range(self, order: int, count: Array) -> tuple[Array, Array]:

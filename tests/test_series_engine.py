@@ -142,17 +142,17 @@ def refit_score(x, y, w, log_lam, folds):
 
 
 def test_scattered_folds():
-    """Stacks of pairs and triples skip between their rows, while the large fold is filtered again."""
+    """Folds of three or four rows skip between their rows, while the large fold is filtered again."""
     folds = np.zeros(N, int)
-    folds[random.permutation(N)[:30]] = 1 + np.arange(30) % 12
-    folds[by_x[[0, 1, -1]]] = 13
+    folds[random.permutation(by_x[2:-1])[:35]] = 1 + np.arange(35) % 10
+    folds[by_x[[0, 1, -1]]] = 11
     want = refit_score(x, y, w, -5.0, folds)
     close(jl.fold_cv(jl.smoothing_spline(x, y, weights=w), -5.0, folds), want)
 
 
 @pytest.mark.slow
 def test_scattered_folds_under_a_trace():
-    folds = random.permutation(N) // 2
+    folds = random.permutation(N) // 5
 
     def score(x, log_lam):
         return jl.fold_cv(jl.smoothing_spline(x, y, weights=w), log_lam, folds)

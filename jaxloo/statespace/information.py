@@ -9,7 +9,7 @@ runs fastest but suits only a few unknowns.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,11 +38,13 @@ def rotation(d: Array, precision: Array, x: Entry) -> tuple[Array, Array, Callab
     informed = total >= jnp.finfo(total.dtype).tiny
     inverse = jnp.where(informed, _reciprocal(jnp.where(informed, total, 1)), 0)
     keep, take = jnp.where(informed, d * inverse, 1), precision * x * inverse
-    # keep·u + take·e would compound the rounding of keep over many light rows. A heavy one would cancel in
-    # u + take·(e − x·u), which is otherwise the same.
+    if total.dtype == jnp.float64:
+        return total, precision * keep, lambda u, e: keep * u + take * e
+    # That compounds the rounding of keep over all the light rows of a series, which float32 cannot afford.
+    # u + take·(e − x·u) is the same but for rounding. It does not, but it cancels if the new row is heavy.
     light = keep > 0.5
     outer, inner = jnp.where(light, 1, keep), jnp.where(light, x, 0)
-    return jnp.where(informed, total, 0), precision * keep, lambda u, e: outer * u + take * (e - inner * u)
+    return total, precision * keep, lambda u, e: outer * u + take * (e - inner * u)
 
 
 def _dilution(d: Array, a: Entry, variance: Array) -> tuple[Array, Array, Array]:
@@ -71,7 +73,7 @@ class Stacked(NamedTuple):
 
     def absorb(self, precision: Array, entries: Array, target: Array) -> tuple["Stacked", Array]:
         """Add precision·(Σ entries·x − target)². Also gives the rise in the least value of the sum."""
-        columns = np.arange(len(entries), dtype=np.int32)
+        columns: Any = np.arange(len(entries), dtype=np.int32)
 
         def pivot(new: Stacked, item: tuple[Array, Stacked]) -> tuple[Stacked, Stacked]:
             (precision, entries, target), (j, (d, u, b)) = new, item
@@ -102,7 +104,7 @@ class Stacked(NamedTuple):
             noise = Stacked(variance * keep, keep * entries + take * u, keep * target + take * b)
             return noise, (Stacked(d * keep, u - a * entries, b - a * target), drop)
 
-        along = sum(g * self.upper[:, k] for k, g in enumerate(direction) if isinstance(g, Array) or g)
+        along = jnp.asarray(sum(g * self.upper[:, k] for k, g in enumerate(direction) if isinstance(g, Array) or g))
         start = Stacked(variance, jnp.zeros_like(self.upper[0]), jnp.zeros_like(self.target[0]))
         rows, drops = lax.scan(step, start, (along, self), reverse=True)[1]
         return rows, jnp.sum(drops, axis=0)

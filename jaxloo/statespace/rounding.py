@@ -41,10 +41,10 @@ def relative_error(process: Process, series: Series, residuals: Array, reach: Ar
     """Of Σ residuals², where each is a prediction's error times a factor, and `reach` includes that factor."""
     squares, errors = residuals**2, reach * _interpolation_gain(process, series) * _prediction_error(process, series)
     total, noise = jnp.sum(squares, axis=0), jnp.sum(errors**2, axis=0)
-    # Rounding is partly random, and partly smooth, where it meets the smooth part of the residuals.
+    # Rounding is partly random, taken at three deviations, and partly smooth, which meets the residuals' smooth part.
     smooth = jnp.maximum(jnp.sum(residuals[1:] * residuals[:-1], axis=0), 0) / total
     random = jnp.sum(squares / total * (errors**2 / total), axis=0)
-    return jnp.where(noise > 0, noise / total + 2 * jnp.sqrt(random) + jnp.sqrt(smooth * noise / total), 0)
+    return jnp.where(noise > 0, noise / total + 6 * jnp.sqrt(random) + jnp.sqrt(smooth * noise / total), 0)
 
 
 def trust(process: Process, series: Series, residuals: Array, reach: Array) -> Array:

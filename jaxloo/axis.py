@@ -78,11 +78,6 @@ def read_covariate(name: str, values: Any, weights: Any, refuse_sentinels: bool 
     return Covariate(axis, axis.distance(whole) + fraction, whole, incomplete)
 
 
-def read_axis(name: str, values: Any) -> tuple[Axis, Any, Any]:
-    """The axis, the values measured along it, and the values in the type that they came in."""
-    return read_covariate(name, values, None, refuse_sentinels=False)[:3]
-
-
 def _split(name: str, values: Any) -> tuple[str, Any, Any]:
     """The kind of values. Times become whole seconds and their fractions, so that nanoseconds survive."""
     if (frame := as_frame(values)) is not None:

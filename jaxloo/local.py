@@ -231,7 +231,7 @@ def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) ->
     y, weights = inputs.read_response(y, weights, len(points), beside=x)
     points, incomplete = inputs.fill_incomplete("x", points, weights, names)
     dtype, axis = inputs.float_type(points, y, weights=weights), axis_for(points, weights=weights)
-    row_weights = prepare(weigh, inputs.own(weights, dtype), rows=len(y), dtype=dtype)
+    row_weights = weigh(weights, len(y), dtype)
     check_not_flattened({"x": points, "y": y}, row_weights, names)
     shifted, y = inputs.own(axis.distance(points), dtype), inputs.own(y, dtype)
     response, log_w, valid = prepare(_respond, shifted, y, row_weights)

@@ -5,8 +5,10 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from .inputs import own
 from .precision import jit, prepare
 from .rows import weighted_total
 from .tree import Tree, static
@@ -296,16 +298,19 @@ class Smoother(Tree):
         return f"<jaxloo smoother: y of shape {y[:-1] if self.one_target else y}, penalties: {k}>"
 
 
-@jit("rows", "dtype")
-def weigh(weights: Array | None, rows: int, dtype: Any) -> Weights:
-    """Summarise checked weights. Bad traced ones give a total of NaN."""
-    if weights is None:
-        weights, given = jnp.ones(rows, jax.dtypes.canonicalize_dtype(dtype)), False
-    else:
-        given = True
+def weigh(weights: Any, rows: int, dtype: Any) -> Weights:
+    """Summarise checked weights, or None. Bad traced ones give a total of NaN."""
+    if weights is not None:
+        return prepare(_summarised, own(weights, dtype))
+    count: Any = np.array(rows, dtype)
+    return Weights(values=own(np.ones(rows, dtype), dtype), total=count, count=count, given=False)
+
+
+@jit()
+def _summarised(weights: Array) -> Weights:
     values = jnp.where(weights > 0, weights, 0)  # which also makes the derivative at zero zero
     total = jnp.where(jnp.all(weights >= 0), jnp.sum(values), jnp.nan)
-    return Weights(values=values, total=total, count=jnp.sum(values > 0).astype(values.dtype), given=given)
+    return Weights(values=values, total=total, count=jnp.sum(values > 0).astype(values.dtype), given=True)
 
 
 @jit()

@@ -24,6 +24,7 @@ BUILDERS = {
     "additive": lambda X, w: jl.additive(X, y, TERMS, weights=w),
     "kernel": lambda X, w: jl.kernel_ridge(X @ X.T, y, weights=w),
     "local": lambda X, w: jl.local_polynomial(X[:, 1], y, weights=w),
+    "spline": lambda X, w: jl.smoothing_spline(X[:, 1], y, weights=w),
     "sparse": lambda X, w: jl.matrix_free(scipy.sparse.csr_array(X), y, weights=w, key=KEY),
     "stream": lambda X, w: jl.stream(X, y, weights=w),
 }

@@ -12,7 +12,7 @@ from oracles import close
 
 import jaxloo as jl
 from jaxloo import inputs
-from jaxloo.axis import read_axis
+from jaxloo.axis import read_covariate
 
 N = 20
 random = np.random.default_rng(0)
@@ -82,18 +82,18 @@ def test_long_integers_are_not_wrapped(x64_off):
     ids=lambda times: type(times).__name__,
 )
 def test_nanoseconds_survive(times):
-    distances = read_axis("x", times)[1]
+    distances = read_covariate("x", times, None, refuse_sentinels=False).distances
     close(distances - distances[0], 130e-9 * np.arange(N))
 
 
 def test_long_integers_in_a_series_keep_their_digits():
-    distances = read_axis("x", pd.Series(2**60 + np.arange(N)))[1]
+    distances = read_covariate("x", pd.Series(2**60 + np.arange(N)), None, refuse_sentinels=False).distances
     close(distances - distances[0], np.arange(N, dtype=float))
 
 
 def test_a_far_first_row_costs_the_others_nothing():
     x = np.r_[1e20, X[1:, 0]]
-    close(np.diff(read_axis("x", x)[1][1:]), np.diff(x[1:]))
+    close(np.diff(read_covariate("x", x, None, refuse_sentinels=False).distances[1:]), np.diff(x[1:]))
     close(jl.rbf(x)[1:, 1:], jl.rbf(x[1:]))
     close(jl.matern(x.astype("f4"))[0], np.eye(N)[0])
 
@@ -101,16 +101,16 @@ def test_a_far_first_row_costs_the_others_nothing():
 def test_time_zones():
     naive = pd.Series(pd.date_range("2024-03-30", periods=N, freq="7h"))
     zoned = naive.dt.tz_localize("UTC")
-    axis, distances, _ = read_axis("x", zoned)
+    axis, distances, _, _ = read_covariate("x", zoned, None)
     elsewhere = zoned.dt.tz_convert("Europe/Oslo")
     for same in (elsewhere, list(elsewhere.dt.to_pydatetime()), axis.values_at(distances)):
         close(axis.measure("new", same), distances)
     with pytest.raises(TypeError, match="no time zone, but.*a time zone"):
         axis.measure("new", naive)
     with pytest.raises(TypeError, match="a time zone, but.*no time zone"):
-        read_axis("x", naive)[0].measure("new", zoned)
+        read_covariate("x", naive, None).axis.measure("new", zoned)
     with pytest.raises(TypeError, match="mixes"):
-        read_axis("x", [naive[0], zoned[1]])
+        read_covariate("x", [naive[0], zoned[1]], None)
 
 
 def test_a_factor_of_dates_in_any_unit():

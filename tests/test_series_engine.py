@@ -206,7 +206,7 @@ def test_the_work_of_scattered_folds_is_about_linear():
 
 
 def test_an_accelerator_sorts_and_chunks_to_the_same_result(accelerator, monkeypatch):
-    monkeypatch.delattr(ordering, "read_axis")  # the route through the host
+    monkeypatch.delattr(ordering, "read_covariate")  # the route through the host
     x = np.r_[1e9, random.integers(0, 3000, 4999) / 3000]
     y, w = np.sin(7 * x) + 0.3 * random.normal(size=5000), random.uniform(0, 2, 5000).round()
     smoother = jl.smoothing_spline(jnp.asarray(x), y, weights=w)

@@ -206,7 +206,7 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
     width, dtype = layouts[-1].stop, inputs.float_type(*(c.given for c in read.values()), y, weights=weights)
     if width == 0:
         raise ValueError("terms holds only factors with one level, which leaves nothing to fit.")
-    row_weights = prepare(weigh, inputs.own(weights, dtype), rows=n, dtype=dtype)
+    row_weights = weigh(weights, n, dtype)
     check_not_flattened({f"Column {name}": covariate.given for name, covariate in read.items()}, row_weights)
     columns = columns.replace(numbers={name: inputs.own(x, dtype) for name, x in columns.numbers.items()})
     axes = {name: covariate.axis for name, covariate in read.items()}

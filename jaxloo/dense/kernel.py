@@ -117,8 +117,8 @@ def kernel_ridge(K: Any, y: Any, *, weights: Any = None, intercept: bool = False
     n, shape = kernels.shape[-1], kernels.shape[:-2]
     dtype = inputs.float_type(kernels, y, weights=weights)
     given_eps = eps(kernels) if jnp.issubdtype(kernels.dtype, jnp.floating) else 2.0**-52
-    kernels, y, weights = (inputs.own(array, dtype) for array in (kernels, y, weights))
-    row_weights = prepare(weigh, weights, rows=n, dtype=dtype)
+    kernels, y = inputs.own(kernels, dtype), inputs.own(y, dtype)
+    row_weights = weigh(weights, n, dtype)
     check_not_flattened({"y": y}, row_weights)
 
     count = (shape or (1,))[0]

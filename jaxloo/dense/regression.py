@@ -81,8 +81,8 @@ def regression(
 ) -> Smoother:
     """The smoother, from checked inputs."""
     intercept, dtype = inputs.check_flag("intercept", intercept), dtype or inputs.float_type(X, y, weights=weights)
-    X, y, weights = (inputs.own(array, dtype) for array in (X, y, weights))
-    row_weights = prepare(weigh, weights, rows=len(X), dtype=dtype)
+    X, y = inputs.own(X, dtype), inputs.own(y, dtype)
+    row_weights = weigh(weights, len(X), dtype)
     check_not_flattened({"y": y}, row_weights)
     data = Regression(
         weights=row_weights,

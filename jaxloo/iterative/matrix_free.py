@@ -71,7 +71,7 @@ def matrix_free(
     if preconditioner is not None and not callable(preconditioner):
         raise TypeError(f"preconditioner must be a function (lam, v), but is {preconditioner!r}.")
 
-    row_weights = prepare(weigh, inputs.own(weights, dtype), rows=len(y), dtype=dtype)
+    row_weights = weigh(weights, len(y), dtype)
     check_not_flattened({"y": y}, row_weights)
     options = {
         "coef_shape": shape,

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from .. import inputs
-from ..axis import Axis, axis_for, read_axis
+from ..axis import Axis, axis_for, read_covariate
 from ..platforms import on_one_cpu
 from ..precision import jit, prepare
 from ..tree import is_concrete
@@ -21,30 +21,14 @@ class Ordered(NamedTuple):
     gaps: Numbers  # each one's from the one before
 
 
-def read_in_order(x: Any) -> tuple[Numbers, Axis, Ordered]:
-    """x in the type that it came in, its axis, and its order.
-
-    The origin is never far larger than another value, which would lose its digits when measured from there.
-    """
-    if (
-        isinstance(x, Array)
-        and is_concrete(x)
-        and not on_one_cpu(x)
-        and x.ndim
-        and x.size
-        and x.shape[1:] in [(), (1,)]
-    ):
-        inputs.check_finite("x", inputs.read_numbers("x", x))
+def read_in_order(x: Any, weights: Any) -> tuple[Numbers, Axis, Ordered, Numbers | None]:
+    """x in the type that it came in, its axis, its order, and the rows of weight zero in which it is missing."""
+    if isinstance(x, Array) and is_concrete(x) and not on_one_cpu(x) and x.ndim and x.shape[1:] in [(), (1,)]:
+        x, incomplete = inputs.fill_incomplete("x", inputs.read_numbers("x", x), weights, refuse_sentinels=False)
         landmarks, ordered = prepare(_from_least, x)
-        return x.reshape(-1), axis_for(np.asarray(landmarks)), ordered
-    axis, distances, given = read_axis("x", x)
-    if not is_concrete(distances):
-        return given, axis, _ordered(distances)
-    sizes = np.abs(np.asarray(given, np.float64))
-    if len(sizes) and sizes[0] > 2 * sizes.min():
-        axis = axis.replace(origin=np.float64(np.asarray(given)[sizes.argmin()]))
-        distances = axis.measure("x", x)
-    return given, axis, _ordered(distances)
+        return x.reshape(-1), axis_for(np.asarray(landmarks)), ordered, incomplete
+    axis, distances, given, incomplete = read_covariate("x", x, weights, refuse_sentinels=False)
+    return given, axis, _ordered(distances), incomplete
 
 
 def _ordered(distances: Numbers) -> Ordered:

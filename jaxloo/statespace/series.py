@@ -1,6 +1,7 @@
 """Smoothing splines and Whittaker's smoother."""
 
 import math
+from collections.abc import Sized
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,10 +31,11 @@ def smoothing_spline(x: Any, y: Any, *, weights: Any = None) -> Smoother:
         x: (n,), in any order, with or without ties. Dates and durations count in seconds.
         y, weights: as for `ols`.
     """
-    given, axis, (sorting, knots, gaps) = read_in_order(x)
-    y, weights = inputs.read_response(y, weights, len(knots), beside=x)
+    index, rows = inputs.index_digest(x, y, weights), len(x) if isinstance(x, Sized) and getattr(x, "ndim", 1) else None
+    y, weights = inputs.read_response(y, weights, rows, beside=x)
+    given, axis, (sorting, knots, gaps), incomplete = read_in_order(x, weights)
     dtype = inputs.float_type(given, y, weights=weights)
-    row_weights = prepare(weigh, inputs.own(weights, dtype), rows=len(y), dtype=dtype)
+    row_weights = weigh(weights, len(y), dtype)
     check_not_flattened({"x": given, "y": y}, row_weights)
     arrays = (inputs.own(a, dtype) for a in (knots, gaps, y))
     smoother, distinct, far_row = prepare(_spline, *arrays, row_weights, sorting, axis)
@@ -44,7 +46,7 @@ def smoothing_spline(x: Any, y: Any, *, weights: Any = None) -> Smoother:
             f"x at row {row} is too far from the other values for {dtype}. If it stands for a missing value, remove "
             f"the row.{' Otherwise: ' + USE_FLOAT64 if dtype == np.float32 else ''}"
         )
-    return smoother
+    return smoother.with_rows(incomplete, index)
 
 
 @jit()
@@ -97,16 +99,16 @@ def whittaker(y: Any, *, order: int = 2, weights: Any = None) -> Smoother:
         y, weights: as for `ols`.
         order: of the differences, from 1 to 16, or to 6 in float32.
     """
-    order = inputs.check_count("order", order, 1)
+    order, index = inputs.check_count("order", order, 1), inputs.index_digest(y, weights)
     y, weights = inputs.read_response(y, weights)
     rows = len(y) if weights is None or not is_concrete(weights) else np.count_nonzero(np.asarray(weights))
     if rows < order:
         raise ValueError(f"order is {order}, which needs as many rows of positive weight, but y has {rows}.")
     dtype = inputs.float_type(y, weights=weights)
     check_order(order, dtype)
-    row_weights = prepare(weigh, inputs.own(weights, dtype), rows=len(y), dtype=dtype)
+    row_weights = weigh(weights, len(y), dtype)
     check_not_flattened({"y": y}, row_weights)
-    return prepare(_whittaker, inputs.own(y, dtype), row_weights, order=order)
+    return prepare(_whittaker, inputs.own(y, dtype), row_weights, order=order).with_rows(None, index)
 
 
 @jit("order")

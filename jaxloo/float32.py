@@ -13,7 +13,6 @@ from .smoother import Weights
 from .tree import is_concrete
 
 _LEAST_STEPS = 1000  # a column must span this many float32 steps, unless it is a modest constant
-_MANY_COLUMNS = 16  # from here separate reductions run faster, since they are vectorised
 _NOISE_MARGIN = 30  # a penalty's root must be this many times a column's rounding, which then moves a score by 1e-3
 
 
@@ -23,8 +22,7 @@ def _flattened(data: Array, weights: Weights) -> tuple[Array, Array]:
     data = lax.stop_gradient(data.reshape(len(data), -1))
     parts = [data, -data, jnp.abs(data - jnp.round(data))]
     parts = [jnp.where(weights.counted[:, None], part, -jnp.inf) for part in parts] if weights.given else parts
-    few = data.shape[1] < _MANY_COLUMNS
-    high, minus_low, fraction = reduce_together(*((MAX, a) for a in parts)) if few else (jnp.max(a, 0) for a in parts)
+    high, minus_low, fraction = reduce_together(*((MAX, part) for part in parts))
     size, extent = jnp.maximum(high, minus_low), high + minus_low
     # Whole numbers below 2²⁴ are exact, and a constant of that size is taken to be meant.
     exact = (size < 2**24) & ((extent == 0) | (size < 2**21) & (fraction == 0))

@@ -54,24 +54,26 @@ def squares(matrix: Array, axis: int | None = None) -> Array:
 
 
 Reduction = tuple[Callable[[Array, Array], Array], float]  # an operation and its identity
-SUM: Reduction = (lax.add, 0.0)
+SUM: Reduction = (lax.add, 0)
 MAX: Reduction = (lax.max, -np.inf)
 LAST: Reduction = (lax.max, -1)  # of row numbers
+_MANY_COLUMNS = 16  # from here separate reductions run faster, since they are vectorised
 
 
 def reduce_together(*terms: tuple[Reduction, Array]) -> list[Array]:
-    """Reduce arrays over their first axis, in order and with no derivative, for checks that need few digits.
+    """Reduce arrays of one shape over their first axis, in order and with no derivative, where few digits will do.
 
-    XLA compiles one kernel for them all, where it would compile three for each `jnp.sum` of an expression.
+    XLA compiles one kernel for two or more, where it would compile three for each `jnp.sum` of an expression.
     """
-    paired = terms if len(terms) > 1 else terms * 2  # it would split up a lone one
-    arrays = lax.stop_gradient(jnp.broadcast_arrays(*(array for _, array in paired)))
-    identities = [np.array(identity, a.dtype) for ((_, identity), _), a in zip(paired, arrays, strict=True)]
+    reductions, arrays = [reduction for reduction, _ in terms], lax.stop_gradient([array for _, array in terms])
+    if arrays[0].size >= _MANY_COLUMNS * len(arrays[0]):
+        return [lax.reduce(a, a.dtype.type(start), f, (0,)) for (f, start), a in zip(reductions, arrays, strict=True)]
 
     def combine(left: list[Array], right: list[Array]) -> list[Array]:
-        return [operation(a, b) for ((operation, _), _), a, b in zip(paired, left, right, strict=True)]
+        return [f(a, b) for (f, _), a, b in zip(reductions, left, right, strict=True)]
 
-    return lax.reduce(list(arrays), identities, combine, (0,))[: len(terms)]
+    starts = [np.array(start, a.dtype) for (_, start), a in zip(reductions, arrays, strict=True)]
+    return lax.reduce(arrays, starts, combine, (0,))
 
 
 def norms(matrix: Array, axis: int) -> Array:
@@ -107,13 +109,12 @@ def cholesky(gram: Array) -> tuple[Array, Array, Array]:
 
 
 def survives_squaring(gram: Array, inverse: Array) -> Array:
-    return squaring_error(gram, inverse) <= tolerance(gram)
+    return eps(gram) * jnp.sqrt(squares(_inflation(gram, inverse))) <= tolerance(gram)
 
 
-def squaring_error(gram: Array, inverse: Array) -> Array:
-    """Rounding is amplified by the variance inflation factors, which no scaling of columns changes."""
-    (total,) = reduce_together((SUM, (diagonal(gram) * squares(inverse, 1)) ** 2))
-    return eps(gram) * jnp.sqrt(total)
+def _inflation(gram: Array, inverse: Array) -> Array:
+    """The variance inflation factors, which amplify rounding however the columns are scaled."""
+    return diagonal(gram) * squares(inverse, 1)
 
 
 def diagonal(square: Array) -> Array:
@@ -131,25 +132,26 @@ def cholesky_qr(stack: Array, accuracy: float) -> tuple[Array, Array, Array, Arr
     size = stack.shape[1]
 
     def one_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        W, T, log_det_T, (_, shift, passes) = state
+        W, T, log_det_T, (_, shift, left) = state
         gram, identity = W.T @ W, jnp.eye(size, dtype=bool)
         upper, inverse = lapack.cholesky(jnp.where(identity, gram * (1 + shift), gram))
-        error = squaring_error(gram, inverse)
-        failed = ~(error < np.inf)
+        inflation = _inflation(gram, inverse)
+        largest, total = reduce_together((MAX, inflation), (SUM, inflation * inflation))
+        failed = ~(largest < np.inf)
         inverse = jnp.where(failed, identity, inverse)
         log_det_T -= jnp.where(failed, 0, jnp.sum(jnp.log(diagonal(upper))))
-        progress = [~failed & (shift == 0) & (error <= accuracy), failed * (8 * shift + size * eps(W)), passes + 1]
-        return W @ inverse, T @ inverse, log_det_T, jnp.stack(progress)
+        done = (shift == 0) & (total <= (accuracy / eps(W)) ** 2)
+        return W @ inverse, T @ inverse, log_det_T, jnp.stack([done, failed * (8 * shift + size * eps(W)), left - 1])
 
     def unfinished(state: tuple[Array, ...]) -> Array:
-        done, shift, passes = state[3]
-        return (done == 0) & (shift < 1) & (passes < _MOST_PASSES)  # only NaN or overflow defeats a shift of 1
+        done, shift, left = state[3]
+        return (done == 0) & (shift < 1) & (left > 0)  # only NaN or overflow defeats a shift of 1
 
     start: tuple[Any, ...] = (
         stack,
         jnp.eye(size, dtype=stack.dtype),
         np.zeros((), stack.dtype),
-        np.zeros(3, stack.dtype),
+        np.array([0, 0, _MOST_PASSES], stack.dtype),
     )
     W, T, log_det_T, (done, _, _) = lax.while_loop(unfinished, one_pass, start)
     return W, T, log_det_T, done == 1

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from ..linalg import LAST, MAX, SUM, Reduction, cholesky_qr, divide, reduce_together, squares
+from ..linalg import LAST, MAX, SUM, cholesky_qr, divide, reduce_together, squares
 from ..precision import eps, full_precision, jit
 from ..smoother import Hat, Weights
 from ..tree import Tree, static
@@ -35,29 +35,40 @@ _FIT_ROUNDING = 1e-3
 _LOO_ROUNDING = 2e-4
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _orthonormalised(accuracy: float, top: Array, root: Array) -> tuple[Array, Array]:
-    """W = [top; diag(root)]·T, and whether it was found. T is the bottom of W over `root`."""
-    W, _, _, done = cholesky_qr(lax.concatenate([top, jnp.diag(root)], 0), accuracy)
-    return W, done
+def _orthonormalised(blocks: list[Array], root: Array, accuracy: float) -> tuple[Array, Array, Array, Array]:
+    """W = [blocks, side by side; diag(root)]·T, its top and bottom with their derivatives, and whether it was found."""
+    top, bottom = lax.stop_gradient((blocks, root))
+    W, _, _, done = cholesky_qr(lax.concatenate([lax.concatenate(top, 1), jnp.diag(bottom)], 0), accuracy)
+    return W, *_following(W, blocks, root), done
 
 
-@functools.partial(_orthonormalised.defjvp, symbolic_zeros=True)
+@jax.custom_jvp
+def _following(W: Array, blocks: list[Array], root: Array) -> list[Array]:
+    """W's top and bottom, with the derivatives that keep W an orthonormal basis of the stack."""
+    return list(lax.split(W, [len(blocks[0]), len(root)]))
+
+
+@functools.partial(_following.defjvp, symbolic_zeros=True)
 @full_precision
-def _(accuracy: float, primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    (top, root), (W, done) = primals, _orthonormalised(accuracy, *primals)
-    T = W[len(top) :] / root[:, None]
-    d_top = jnp.zeros_like(top) if isinstance(tangents[0], SymbolicZero) else tangents[0] @ T
-    d_bottom = jnp.zeros_like(T) if isinstance(tangents[1], SymbolicZero) else tangents[1][:, None] * T
+def _(primals: tuple[Array, list[Array], Array], tangents: tuple[Any, list[Any], Any]) -> tuple[Any, Any]:
+    (_, blocks, root), (_, d_blocks, d_root), (top, bottom) = primals, tangents, _following(*primals)
+    T = bottom / root[:, None]
+    parts = zip(d_blocks, lax.split(T, [block.shape[1] for block in blocks]), strict=True)
+    d_top = [d @ rows for d, rows in parts if not isinstance(d, SymbolicZero)]
+    d_bottom = [] if isinstance(d_root, SymbolicZero) else [d_root[:, None] * T]
     # Results depend on the span of W, not on W, so W may move in whichever way keeps it orthonormal.
-    dW = lax.concatenate([d_top, d_bottom], 0)
-    overlap = W.T @ dW
-    return (W, done), (dW + W @ (-0.5 * (overlap + overlap.T)), np.zeros((), jax.dtypes.float0))
+    overlap = functools.reduce(lax.add, [top.T @ d for d in d_top] + [bottom.T @ d for d in d_bottom])
+    turn = -0.5 * (overlap + overlap.T)
+    return [top, bottom], [sum(d_top, top @ turn), sum(d_bottom, bottom @ turn)]
 
 
+@jax.custom_jvp
 def _valued(exact: Array, plain: Array) -> Array:
     """The value of `exact`, with the derivatives of `plain`, which are cheaper and accurate enough."""
-    return lax.stop_gradient(exact) + (plain - lax.stop_gradient(plain))
+    return exact
+
+
+_valued.defjvp(lambda primals, tangents: (_valued(*primals), tangents[1]))
 
 
 class Solution(Tree):
@@ -67,51 +78,47 @@ class Solution(Tree):
     complements: Array
     leverages: Array
     coef: Array
-    amplification: Array  # the most that a relative error in one column can grow by; NaN after a failure
+    inflation: Array  # the largest variance inflation factor; NaN after a failure
     cancellation: Array  # (targets,): the squared size of the terms that cancel in the residuals
 
 
 def _primal(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
-    n, p = A.shape
-    if q is not None:
-        A, root = lax.concatenate([A, q[:, None]], 1), lax.pad(root, A.dtype.type(_LEAST_ROOT), [(0, 1, 0)])
+    (n, p), zero = A.shape, A.dtype.type(0)
+    blocks, root = ([A], root) if q is None else ([A, q], lax.pad(root, A.dtype.type(_LEAST_ROOT), [(0, 1, 0)]))
     # The error of squaring has random signs, so it averages out where there are many rows for each column.
-    W, done = _orthonormalised(_SQUARING_ERROR * min(n / p, _MOST_AVERAGING) ** 2, A, root)
-    fixed, y = lax.stop_gradient(W), lax.pad(y, y.dtype.type(0), [(0, len(root), 0), (0, 0, 0)])
-    rough = y - W @ (W.T @ y)
+    W, top, bottom, done = _orthonormalised(blocks, root, _SQUARING_ERROR * min(n / p, _MOST_AVERAGING) ** 2)
+    z, lengths = (y.T @ top).T, squares(W, 1)
     # A second projection removes the rounding of the first, which is relative to y and not to the residuals.
-    e = _valued(rough - fixed @ (fixed.T @ rough), rough)
-    coef, lengths = -e[n : n + p] / root[:p, None], squares(W, 1)
-    columns = squares(lax.stop_gradient(A), 0)[:p, None]
-    inflation, cancellation = reduce_together(
-        (MAX, columns * (lengths[n : n + p] / root[:p] ** 2)[:, None]), (SUM, columns * coef**2)
-    )
+    e = lax.pad(lax.stop_gradient(y), zero, [(0, len(root), 0), (0, 0, 0)]) - W @ lax.stop_gradient(z)
+    e -= W @ (e.T @ W).T
+    coef, leverages = _valued(-e[n:], bottom @ z)[:p] / root[:p, None], _valued(lengths[:n], squares(top, 1))
+    columns = squares(lax.stop_gradient(A), 0)[:, None]
+    inflations = jnp.broadcast_to(columns * (lengths[n : n + p] / root[:p] ** 2)[:, None], coef.shape)
+    inflation, cancellation = reduce_together((MAX, inflations), (SUM, columns * coef * coef))
     return Solution(
-        residuals=e[:n],
-        complements=_valued(_exact_complements(fixed, lax.stop_gradient(lengths), n), 1 - lengths[:n]),
-        leverages=lengths[:n],
+        residuals=_valued(e[:n], y - top @ z),
+        complements=_valued(_exact_complements(W, lengths, n), 1 - leverages),
+        leverages=leverages,
         coef=coef,
-        amplification=jnp.where(done, jnp.sqrt(inflation[0]), np.nan),
+        inflation=jnp.where(done, inflation[0], np.nan),
         cancellation=cancellation,
     )
 
 
+@jit("n")
 def _exact_complements(W: Array, leverages: Array, n: int) -> Array:
     """Each small 1 − hᵢ of the first n as the squared length of what two projections leave of its unit vector."""
-    rows = lax.iota(np.int32, len(W))
-
-    def delicate_before(row: Array | int) -> tuple[Reduction, Array]:
-        return LAST, jnp.where((leverages > 1 - DELICATE) & (rows < row), rows, -1)
 
     def one_row(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        complements, row = state
+        (complements, row), rows = state, lax.iota(np.int32, len(W))
         left = (rows == row) - W @ lax.dynamic_index_in_dim(W, row, keepdims=False)
         inside = lax.pad(left @ W, W.dtype.type(0), [(0, n, 0)])
-        value, next_row = reduce_together((SUM, left * left - inside * inside), delicate_before(row))
+        earlier = jnp.where((leverages > 1 - DELICATE) & (rows < row), rows, -1)
+        value, next_row = reduce_together((SUM, left * left - inside * inside), (LAST, earlier))
         return jnp.where(rows[:n] == row, value, complements), next_row
 
-    start = 1 - leverages[:n], reduce_together(delicate_before(n))[0]
-    return lax.while_loop(lambda state: state[1] >= 0, one_row, start)[0]
+    # The last row is taken whatever its leverage, which costs less than compiling a search for the first.
+    return lax.while_loop(lambda state: state[1] >= 0, one_row, (1 - leverages[:n], jnp.int32(n - 1)))[0]
 
 
 def _dual(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
@@ -120,10 +127,11 @@ def _dual(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
     top = (least / root)[:, None] * A.T
     # Centring leaves q in the null space of Aᵀ. A row of its own keeps that from spoiling the conditioning.
     size = lax.stop_gradient(jnp.max(jnp.abs(top)))
-    W, done = _orthonormalised(_SQUARING_ERROR, top if q is None else jnp.vstack([top, size * q]), jnp.full(n, least))
-    T = W[-n:] / least
+    stack = top if q is None else jnp.vstack([top, size * q.T])
+    _, W, bottom, done = _orthonormalised([stack], jnp.full(n, least), _SQUARING_ERROR)
+    T = bottom / least
     if q is not None:
-        along = q @ T
+        along = q[:, 0] @ T
         along *= lax.rsqrt(squares(along))
         T -= jnp.outer(T @ along, along)
     e, lengths = least * T @ (least * T.T @ y), squares(T, 1)
@@ -138,7 +146,7 @@ def _dual(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
         complements=least**2 * lengths,
         leverages=1 - least**2 * lengths,
         coef=_valued(coef + coef_of(y - e - A @ coef), coef),  # which gives a large column's coefficient its digits
-        amplification=jnp.where(done, jnp.sqrt(lax.stop_gradient(inflation)), np.nan),
+        inflation=jnp.where(done, lax.stop_gradient(inflation), np.nan),
         cancellation=jnp.zeros_like(y[0]),
     )
 
@@ -172,25 +180,24 @@ class DirectHat(Hat):
         if self.weights.given:
             A, y, q = (self._root_w * rows for rows in (A, y, q))
         root = jnp.exp(lax.clamp(-_LOG_LAM_LIMIT, log_lam, _LOG_LAM_LIMIT) / 2)
-        found = (_dual if p >= n - self.intercept else _primal)(A, q[:, 0] if self.intercept else None, y, root)
-        (refused,) = reduce_together(
-            (MAX, ((root < self.noise) | (abs(log_lam) > _LOG_LAM_LIMIT) & jnp.isfinite(log_lam)) * 1.0)
-        )
-        return found.replace(amplification=jnp.where(refused, np.nan, found.amplification))
+        refused = (root < self.noise) | (abs(log_lam) > _LOG_LAM_LIMIT) & jnp.isfinite(log_lam)
+        solve = _dual if p >= n - self.intercept else _primal
+        return solve(A, q if self.intercept else None, y, jnp.where(refused, np.nan, root))
 
-    def _trusted(self, values: Array) -> Array:
-        return values * jnp.where(eps(values) * self._solution.amplification <= _FIT_ROUNDING, 1, np.nan)
+    @functools.cached_property
+    def _trust(self) -> Array:
+        return jnp.where(self._solution.inflation <= (_FIT_ROUNDING / eps(self.X)) ** 2, 1, np.nan)
 
     def residuals(self) -> Array:
         e = self._solution.residuals
-        return self._trusted(divide(e, self._root_w) if self.weights.given else e)
+        return self._trust * (divide(e, self._root_w) if self.weights.given else e)
 
     def leverages(self) -> Array:
-        return self._trusted(self._solution.leverages)
+        return self._trust * self._solution.leverages
 
     def complements(self) -> Array:
         c = self._solution.complements
-        return self._trusted(jnp.where(c < _UNRESOLVED, 0, c))
+        return self._trust * jnp.where(c < _UNRESOLVED, 0, c)
 
     def loo_residuals(self) -> tuple[Array, Array]:
         (r, undefined), found = super().loo_residuals(), lax.stop_gradient(self._solution)
@@ -198,8 +205,9 @@ class DirectHat(Hat):
         c = jnp.maximum(found.complements, _UNRESOLVED)[:, None]
         r2 = (found.residuals / c) ** 2
         e2, total, once, twice = reduce_together((SUM, found.residuals**2), (SUM, r2), (SUM, r2 / c), (SUM, r2 / c / c))
-        variance = found.amplification**2 * (e2 / total) * (twice / total) + found.cancellation / total * once / total
-        accurate = (eps(r) ** 2 * variance <= _LOO_ROUNDING**2 * self.weights.count) | (total == 0)
+        share = 1 / total
+        variance = found.inflation * (e2 * share) * twice + (found.cancellation * share) * once
+        accurate = (variance <= (_LOO_ROUNDING / eps(r)) ** 2 * self.weights.count * total) | (total == 0)
         return r * jnp.where(accurate, 1, np.nan), undefined
 
     def fitted(self) -> Array:
@@ -207,7 +215,7 @@ class DirectHat(Hat):
         return self._centred(self.X) @ parameters["coef"] + parameters["level"]
 
     def parameters(self) -> dict[str, Array]:
-        y, shares, coef = self.response.y, self.weights.values / self.weights.total, self._trusted(self._solution.coef)
+        y, shares, coef = self.response.y, self.weights.values / self.weights.total, self._trust * self._solution.coef
         level = self.intercept * shares @ (y - self._centred(self.X) @ coef)
         spread = lax.stop_gradient(jnp.sqrt(shares @ self._centred(y) ** 2))
         return linear_parameters(coef, level, spread, direct_centre(self.X, self.weights, self.intercept))

@@ -20,13 +20,14 @@ _NOISE_MARGIN = 30  # a penalty's root must be this many times a column's roundi
 def _flattened(data: Array, weights: Weights) -> tuple[Array, Array]:
     """For each column, the step between its values if it is flattened, else zero; and its range."""
     data = lax.stop_gradient(data.reshape(len(data), -1))
-    parts = [data, -data, jnp.abs(data - jnp.round(data))]
+    parts = [data, -data, data - lax.floor(data)]
     parts = [jnp.where(weights.counted[:, None], part, -jnp.inf) for part in parts] if weights.given else parts
     high, minus_low, fraction = reduce_together(*((MAX, part) for part in parts))
-    size, extent = jnp.maximum(high, minus_low), high + minus_low
+    size, extent = lax.max(high, minus_low), high + minus_low
     # Whole numbers below 2²⁴ are exact, and a constant of that size is taken to be meant.
     exact = (size < 2**24) & ((extent == 0) | (size < 2**21) & (fraction == 0))
-    return jnp.where((extent < _LEAST_STEPS * eps(data) * size) & ~exact, eps(data) * size, 0), extent
+    step = eps(data) * size
+    return lax.select((extent < _LEAST_STEPS * step) & ~exact, step, lax.full_like(step, 0)), extent
 
 
 def narrowing_noise(X: Array, weights: Weights) -> tuple[Array, Array]:
@@ -38,8 +39,8 @@ def narrowing_noise(X: Array, weights: Weights) -> tuple[Array, Array]:
 
 def not_flattened(arrays: tuple[Array, ...], weights: Weights) -> Array:
     """Whether every column is finite, and has kept its digits."""
-    steps, extents = (jnp.concatenate(part) for part in zip(*(_flattened(a, weights) for a in arrays), strict=True))
-    return jnp.all((steps == 0) & jnp.isfinite(extents))
+    sound = [(steps == 0) & lax.is_finite(extents) for steps, extents in (_flattened(a, weights) for a in arrays)]
+    return lax.reduce_and(lax.concatenate(sound, 0), [0])
 
 
 def check_not_flattened(arrays: dict[str, Any], weights: Weights, names: Names = None, excused: Any = False) -> None:

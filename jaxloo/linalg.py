@@ -134,13 +134,13 @@ def cholesky_qr(stack: Array, accuracy: float) -> tuple[Array, Array, Array, Arr
     def one_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
         W, T, log_det_T, (_, shift, left) = state
         gram, identity = W.T @ W, jnp.eye(size, dtype=bool)
-        upper, inverse = lapack.cholesky(jnp.where(identity, gram * (1 + shift), gram))
+        upper, inverse = lapack.cholesky(lax.select(identity, gram * (1 + shift), gram))
+        failed = lax.ne(upper[0, 0], upper[0, 0])
+        inverse = lax.select(failed, identity.astype(W.dtype), inverse)
         inflation = _inflation(gram, inverse)
         largest, total = reduce_together((MAX, inflation), (SUM, inflation * inflation))
-        failed = ~(largest < np.inf)
-        inverse = jnp.where(failed, identity, inverse)
+        done = ~failed & (shift == 0) & (largest < np.inf) & (total <= (accuracy / eps(W)) ** 2)
         log_det_T -= jnp.where(failed, 0, jnp.sum(jnp.log(diagonal(upper))))
-        done = (shift == 0) & (total <= (accuracy / eps(W)) ** 2)
         return W @ inverse, T @ inverse, log_det_T, jnp.stack([done, failed * (8 * shift + size * eps(W)), left - 1])
 
     def unfinished(state: tuple[Array, ...]) -> Array:

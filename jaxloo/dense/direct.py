@@ -83,29 +83,42 @@ class Solution(Tree):
 
 
 def _primal(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
-    (n, p), zero = A.shape, A.dtype.type(0)
+    n, p = A.shape
     blocks, root = ([A], root) if q is None else ([A, q], lax.pad(root, A.dtype.type(_LEAST_ROOT), [(0, 1, 0)]))
     # The error of squaring has random signs, so it averages out where there are many rows for each column.
     W, top, bottom, done = _orthonormalised(blocks, root, _SQUARING_ERROR * min(n / p, _MOST_AVERAGING) ** 2)
-    z, lengths = (y.T @ top).T, squares(W, 1)
-    # A second projection removes the rounding of the first, which is relative to y and not to the residuals.
-    e = lax.pad(lax.stop_gradient(y), zero, [(0, len(root), 0), (0, 0, 0)]) - W @ lax.stop_gradient(z)
-    e -= W @ (e.T @ W).T
-    coef, leverages = _valued(-e[n:], bottom @ z)[:p] / root[:p, None], _valued(lengths[:n], squares(top, 1))
-    columns = squares(lax.stop_gradient(A), 0)[:, None]
-    inflations = jnp.broadcast_to(columns * (lengths[n : n + p] / root[:p] ** 2)[:, None], coef.shape)
-    inflation, cancellation = reduce_together((MAX, inflations), (SUM, columns * coef * coef))
-    return Solution(
-        residuals=_valued(e[:n], y - top @ z),
-        complements=_valued(_exact_complements(W, lengths, n), 1 - leverages),
+    z = (y.T @ top).T
+    exact = _to_all_digits(*lax.stop_gradient((W, A, y, z, root)), done)
+    leverages = _valued(exact.leverages, squares(top, 1))
+    return exact.replace(
+        residuals=_valued(exact.residuals, y - top @ z),
+        complements=_valued(exact.complements, 1 - leverages),
         leverages=leverages,
+        coef=_valued(exact.coef, bottom[:p] @ z / root[:p, None]),
+    )
+
+
+@jit()
+def _to_all_digits(W: Array, A: Array, y: Array, z: Array, root: Array, done: Array) -> Solution:
+    (n, p), lengths = A.shape, squares(W, 1)
+    # A second projection removes the rounding of the first, which is relative to y and not to the residuals.
+    e = lax.pad(y, y.dtype.type(0), [(0, len(root), 0), (0, 0, 0)]) - W @ z
+    e -= W @ (e.T @ W).T
+    coef, columns, roots = e[n : n + p], squares(A, 0)[:, None], root[:p, None]
+    coef, inflations = -coef / roots, columns * (lengths[n : n + p, None] / (roots * roots))
+    inflation, cancellation = reduce_together(
+        (MAX, jnp.broadcast_to(inflations, coef.shape)), (SUM, columns * coef * coef)
+    )
+    return Solution(
+        residuals=e[:n],
+        complements=_exact_complements(W, lengths, n),
+        leverages=lengths[:n],
         coef=coef,
         inflation=jnp.where(done, inflation[0], np.nan),
         cancellation=cancellation,
     )
 
 
-@jit("n")
 def _exact_complements(W: Array, leverages: Array, n: int) -> Array:
     """Each small 1 − hᵢ of the first n as the squared length of what two projections leave of its unit vector."""
 
@@ -118,7 +131,7 @@ def _exact_complements(W: Array, leverages: Array, n: int) -> Array:
         return jnp.where(rows[:n] == row, value, complements), next_row
 
     # The last row is taken whatever its leverage, which costs less than compiling a search for the first.
-    return lax.while_loop(lambda state: state[1] >= 0, one_row, (1 - leverages[:n], jnp.int32(n - 1)))[0]
+    return lax.while_loop(lambda state: state[1] >= 0, one_row, (1 - leverages[:n], np.int32(n - 1)))[0]
 
 
 def _dual(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
@@ -149,6 +162,17 @@ def _dual(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
         inflation=jnp.where(done, lax.stop_gradient(inflation), np.nan),
         cancellation=jnp.zeros_like(y[0]),
     )
+
+
+@jit()
+def _loo_trust(found: Solution, count: Array) -> Array:
+    """1 or NaN for each target. Rounding moves each eᵢ about alike, and the score in proportion to rᵢ/(1 − hᵢ)."""
+    e, inverse = found.residuals, 1 / jnp.maximum(found.complements, _UNRESOLVED)[:, None]
+    r2 = lax.square(e * inverse)
+    e2, total, once, twice = reduce_together(*((SUM, a) for a in (e * e, r2, r2 * inverse, r2 * inverse * inverse)))
+    share = 1 / total
+    variance = found.inflation * (e2 * share) * twice + (found.cancellation * share) * once
+    return jnp.where((variance <= (_LOO_ROUNDING / eps(e)) ** 2 * count * total) | (total == 0), 1, np.nan)
 
 
 def mean_of(rows: Array, weights: Weights) -> Array:
@@ -200,15 +224,8 @@ class DirectHat(Hat):
         return self._trust * jnp.where(c < _UNRESOLVED, 0, c)
 
     def loo_residuals(self) -> tuple[Array, Array]:
-        (r, undefined), found = super().loo_residuals(), lax.stop_gradient(self._solution)
-        # Rounding moves each eᵢ about alike, and the score in proportion to rᵢ/(1 − hᵢ).
-        c = jnp.maximum(found.complements, _UNRESOLVED)[:, None]
-        r2 = (found.residuals / c) ** 2
-        e2, total, once, twice = reduce_together((SUM, found.residuals**2), (SUM, r2), (SUM, r2 / c), (SUM, r2 / c / c))
-        share = 1 / total
-        variance = found.inflation * (e2 * share) * twice + (found.cancellation * share) * once
-        accurate = (variance <= (_LOO_ROUNDING / eps(r)) ** 2 * self.weights.count * total) | (total == 0)
-        return r * jnp.where(accurate, 1, np.nan), undefined
+        r, undefined = super().loo_residuals()
+        return r * _loo_trust(*lax.stop_gradient((self._solution, self.weights.count))), undefined
 
     def fitted(self) -> Array:
         parameters = self.parameters()

@@ -26,6 +26,7 @@ class Folds(Tree):
     owners: tuple[Any, ...]  # (folds,): their labels
     spans: tuple[int, ...] = static()  # the longest stretch of `Smoother.positions` that each stack covers
     buffer: int = static()
+    refits: bool = static(default=True)  # whether to refit a fold that the fit cannot resolve, or to give it NaN
 
     def each(self, refit: Callable[..., tuple[Array, Array]], width: int, spans: bool = False) -> tuple[Array, Array]:
         """Gather what `refit(rows)` gives, errors (size, targets) and where they are undefined, by row.
@@ -99,7 +100,18 @@ def _longest_span(positions: np.ndarray, dropped: np.ndarray) -> int:
 def _fold_keywords(smoother: Smoother, keywords: Keywords) -> Keywords:
     if keywords.get("folds") is None:
         return keywords
-    return {**keywords, "folds": read_folds(smoother, keywords["folds"], keywords.get("buffer", 0)), "buffer": 0}
+    folds = read_folds(smoother, keywords["folds"], keywords.get("buffer", 0))
+    # A fold is hardest to resolve at the least λ.
+    if _may_spare_refits(smoother, folds):
+        least = np.asarray(smoother.prepared().log_lam_floor()).reshape(-1).max()
+        score = fold_cv(smoother, None if smoother.penalty_shape is None else least, folds.replace(refits=False))
+        folds = folds.replace(refits=not (is_concrete(score) and np.isfinite(score).all()))
+    return {**keywords, "folds": folds, "buffer": 0}
+
+
+def _may_spare_refits(smoother: Smoother, folds: Folds) -> bool:
+    """Refits are slow to compile and seldom needed, which a trial on concrete data can show."""
+    return folds.refits and smoother.refits_folds and is_concrete((smoother.valid, folds))
 
 
 @at_one_lam(_fold_keywords)
@@ -118,7 +130,12 @@ def fold_cv(
     """
     if folds is None:
         raise TypeError("fold_cv needs folds: a label for each row.")
-    return evaluate(_fold_cv, smoother, log_lam, (read_folds(smoother, folds, buffer), read_loss(loss)))
+    folds, loss = read_folds(smoother, folds, buffer), read_loss(loss)
+    if _may_spare_refits(smoother, folds) and is_concrete(log_lam):
+        score = evaluate(_fold_cv, smoother, log_lam, (folds.replace(refits=False), loss))
+        if is_concrete(score) and not np.isnan(score).any():
+            return score
+    return evaluate(_fold_cv, smoother, log_lam, (folds, loss))
 
 
 def _fold_cv(smoother: Smoother, log_lam: Array, options: tuple[Folds, Loss]) -> Array:

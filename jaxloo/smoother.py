@@ -254,6 +254,11 @@ class Smoother(Tree):
         return None
 
     @property
+    def refits_folds(self) -> bool:
+        """Whether it heeds `Folds.refits`."""
+        return False
+
+    @property
     def scan_points(self) -> int:
         """How many values of a single log λ a search can afford to try."""
         return 96

@@ -91,11 +91,8 @@ class Linear(Model):
         return jax.ops.segment_sum(self.column_df(hat)[self.supports[1]], self.supports[0], count)
 
     def can_refit(self, at_zero: Array | bool) -> Array | bool:
-        return (
-            jnp.logical_not(at_zero)
-            if self.coefficients.penalised is None and self.X.shape[1] > self.X.shape[0]
-            else True
-        )
+        dual = self.coefficients.penalised is None and self.X.shape[1] > self.X.shape[0]
+        return (at_zero & dual) ^ True  # the dual form divides by λ
 
     def refitted(
         self, hat: ProjectedHat, folds: Folds, errors: Array, undefined: Array, doubtful: Array

@@ -176,8 +176,9 @@ class ProjectedHat(Hat):
             return block.errors, jnp.select(verdicts, [_UNDEFINED, _DOUBTFUL, _UNDEFINED, _FAILED], _SOLVED)
 
         errors, verdicts = folds.each(from_basis, width)
-        errors, undefined = jnp.where(verdicts[:, None] == _FAILED, jnp.nan, errors), verdicts == _UNDEFINED
-        return self.model.refitted(self, folds, errors, undefined, (verdicts == _DOUBTFUL) & counted)
+        undefined, doubtful = verdicts == _UNDEFINED, (verdicts == _DOUBTFUL) & counted
+        errors = jnp.where((doubtful | (verdicts == _FAILED))[:, None], jnp.nan, errors)
+        return self.model.refitted(self, folds, errors, undefined, doubtful) if folds.refits else (errors, undefined)
 
     def parameters(self) -> Any:
         return self.model.parameters(self)
@@ -274,6 +275,10 @@ class Projected(Smoother):
         from .first_order import first_order
 
         return first_order(self, change)
+
+    @property
+    def refits_folds(self) -> bool:
+        return bool(self.model.can_refit(False))
 
     @property
     def step_cost(self) -> float:

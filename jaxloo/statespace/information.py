@@ -8,6 +8,7 @@ in (lanes, targets).
 runs fastest but suits only a few unknowns.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from jax.typing import DTypeLike
 
 Entry = Array | float
 
-_MOST_UNROLLED_PIVOTS = 6  # what joining two stretches of a spline takes; on a GPU a loop's step is dear
+_MOST_UNROLLED_PIVOTS = 6  # what joining two stretches of a spline takes
 
 
 @jax.custom_jvp
@@ -82,8 +83,7 @@ class Stacked(NamedTuple):
             row = Stacked(total, jnp.where(columns[:, None, None] > j, blend(u, entries), u), blend(b, target))
             return Stacked(precision, entries - x * u, target - x * b), row
 
-        unroll = len(columns) <= _MOST_UNROLLED_PIVOTS
-        left, rows = lax.scan(pivot, Stacked(precision, entries, target), (columns, self), unroll=unroll)
+        left, rows = lax.scan(pivot, Stacked(precision, entries, target), (columns, self))
         return rows, left.precision * left.target * left.target
 
     def observe(self, w: Array, y: Array) -> tuple["Stacked", Array]:
@@ -92,8 +92,16 @@ class Stacked(NamedTuple):
 
     def join(self, other: "Stacked") -> "Stacked":
         """Absorb the rows of `other`, which need not be a triangle, from the last to the first."""
-        step = jax.checkpoint(lambda joined, row: (joined.absorb(*row)[0], None), prevent_cse=False)
-        return lax.scan(step, self, other, reverse=True)[0]
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def step(joined: "Information", row: Stacked) -> tuple["Information", None]:
+            return joined.absorb_row(row), None
+
+        start = Unrolled.of(self) if len(self.precision) <= _MOST_UNROLLED_PIVOTS else self
+        return lax.scan(step, start, other, reverse=True)[0].stacked()
+
+    def absorb_row(self, row: "Stacked") -> "Stacked":
+        return self.absorb(*row)[0]
 
     def blur(self, direction: Sequence[Entry], variance: Array) -> tuple["Stacked", Array]:
         """Add noise along `direction` to the first unknowns. Also gives the log of the drop in determinant."""
@@ -165,6 +173,9 @@ class Unrolled(NamedTuple):
             rows.append(Row(total, [blend(u, e) for u, e in zip(tail, rest, strict=True)]))
             entries = [e - x * u for u, e in zip(tail, rest, strict=True)]
         return Unrolled(rows), precision * entries[0] * entries[0]
+
+    def absorb_row(self, row: Stacked) -> "Unrolled":
+        return self.absorb(row.precision, [*row.upper, row.target])[0]
 
     def observe(self, w: Array, y: Array) -> tuple["Unrolled", Array]:
         return self.absorb(w, [1.0, *[0.0] * (len(self.rows) - 1), y])

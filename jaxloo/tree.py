@@ -6,6 +6,8 @@ from typing import Any, Self, dataclass_transform
 import jax
 import numpy as np
 
+from .version import __version__
+
 
 def static(**options: Any) -> Any:
     """Declare a field that is part of the tree's structure, not one of its leaves."""
@@ -25,7 +27,13 @@ class Tree:
 
     def __getstate__(self) -> dict[str, Any]:
         # With x64 off, JAX would narrow its own float64 arrays when they are unpickled.
-        return jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, vars(self))
+        fields = jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, vars(self))
+        return {**fields, "__version__": __version__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("__version__") != __version__:
+            raise ValueError(f"This pickle is from another version of jaxloo than {__version__}; fit the model again.")
+        vars(self).update({name: value for name, value in state.items() if name != "__version__"})
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

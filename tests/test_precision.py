@@ -41,6 +41,13 @@ def test_numpy_in_float64_out(x64_off):
     assert not jax.config.jax_enable_x64
 
 
+def test_a_pickle_from_another_version_is_refused(monkeypatch):
+    stored = pickle.dumps(jl.ridge(X, y))
+    monkeypatch.setattr("jaxloo.tree.__version__", "99")
+    with pytest.raises(ValueError, match="another version"):
+        pickle.loads(stored)
+
+
 def test_inside_a_transformation_factors_stay_float64(x64_off):
     smoother = jl.ridge(STAMPED, y)
     for score in (

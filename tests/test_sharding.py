@@ -36,12 +36,16 @@ def test_rows(kind, data):
     close(best.predict(spread(data, kind)), jl.tune(one, jl.loo).predict(data), 1e-7)
 
 
-def test_only_small_summaries_cross_devices():
+@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.slow)])
+def test_only_small_summaries_cross_devices(dtype):
     def score(X, y):
+        if dtype == np.float32:
+            return jl.loo(jl.ridge(X, y), 0.0)
         return jl.loo(jl.penalized(X, y, [np.diag([1.0, 1, 0, 0, 0, 0]), np.eye(6)]), np.zeros(2))
 
-    compiled = jax.jit(score).lower(spread(AWKWARD), spread(y)).compile()
-    close(compiled(spread(AWKWARD), spread(y)), score(AWKWARD, y))
+    data = spread(AWKWARD.astype(dtype)), spread(y.astype(dtype))
+    compiled = jax.jit(score).lower(*data).compile()
+    close(compiled(*data), score(AWKWARD, y), 1e-9 if dtype == np.float64 else 1e-5)
     sent = re.findall(r"= (.*?) (?:all-\w+|collective-permute|reduce-scatter)(?:-start)?\(", compiled.as_text())
     assert sent and max(int(size) for shape in sent for size in re.findall(r"[\[,](\d+)", shape)) < 20
 

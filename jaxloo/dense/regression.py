@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from .. import inputs
@@ -98,6 +99,8 @@ def regression(
         names=names,
     )
     is_ridge = penalties.penalised is None and penalty_shape is not None
-    if is_ridge and not is_concrete((X, row_weights)) and narrowed(np.zeros((), dtype)).dtype == np.float32:
+    is_step = not is_concrete((X, row_weights)) and narrowed(np.zeros((), dtype)).dtype == np.float32
+    # Stacking the penalty under rows that are spread over devices would move them.
+    if is_ridge and is_step and jax.typeof(X).sharding.mesh.empty:
         return prepare(observed, data)
     return factorised(data)

@@ -51,6 +51,7 @@ def test_threads_are_counted_as_xla_counts_them(variables, threads, monkeypatch)
     assert platforms.cpu_threads() == threads
 
 
+@pytest.mark.slow
 def test_bootstraps_of_badly_scaled_data():
     X, y = load_breast_cancer(return_X_y=True)
     rows = np.random.default_rng(0).integers(0, len(y), (24, 300))

@@ -85,6 +85,7 @@ def test_dates():
     close(*(jl.fit(jl.additive(data, y, [jl.spline("a")]), 0.0).predict(data) for data in (dated, DATA)))
 
 
+@pytest.mark.slow
 def test_a_traced_factor_with_its_levels_listed():
     table = np.column_stack([DATA.a, LEVELS.argmax(axis=1)])
 

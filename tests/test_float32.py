@@ -83,6 +83,7 @@ def test_one_large_cell(scores, alone):
             assert not np.isfinite(scores(X, y)).any()
 
 
+@pytest.mark.slow
 def test_concrete_features_are_served_too():
     for kind in ("softmax", "saturated"):
         X, y = layer(kind, SHAPES["tall"])
@@ -102,7 +103,12 @@ def test_a_flattened_column_is_refused_where_it_would_show():
 
 @pytest.mark.parametrize(
     ("shape", "groups", "intercept"),
-    [((30, 8), [0, 1] * 4, True), ((12, 20), [0, 1] * 10, True), ((30, 8), None, False), ((12, 20), None, False)],
+    [
+        ((30, 8), [0, 1] * 4, True),
+        pytest.param((12, 20), [0, 1] * 10, True, marks=pytest.mark.slow),
+        pytest.param((30, 8), None, False, marks=pytest.mark.slow),
+        pytest.param((12, 20), None, False, marks=pytest.mark.slow),
+    ],
 )
 def test_one_step_with_weights_and_its_derivatives(shape, groups, intercept):
     """Against the float64 engine, which the conformance suite holds to literal refits and finite differences."""
@@ -160,6 +166,7 @@ def test_a_network_trains(activation):
     assert np.isfinite(losses).all() and losses[-20:].mean() < losses[:5].mean() / 3
 
 
+@pytest.mark.slow
 def test_an_additive_model_with_empty_cells():
     X, y = (np.float32(a) for a in load_diabetes(return_X_y=True, scaled=False))
     terms = [jl.spline(0, by=1), jl.tensor(2, 3), jl.linear(8)]

@@ -23,4 +23,4 @@ def test_a_row_stays_on_the_card_at_full_precision(name, dtype):
     assert lowered.out_info.dtype == dtype
     assert_no_tf32(lowered)
     calls = set(re.findall(r"custom_call @(\w+)", lowered.as_text()))
-    assert not [call for call in calls if re.search("callback|lapack|hybrid", call)]
+    assert not [call for call in calls if re.search("callback|lapack|hybrid|gesvd|geqrf|orgqr", call)]

@@ -129,6 +129,7 @@ def test_a_large_kernel():
     close(jl.loo_residuals(jl.kernel_ridge(jl.rbf(X), y, weights=w), 0.0), inverse @ y / np.diag(inverse), 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decades", [0, 3])
 def test_a_coarse_scan_finds_each_targets_lowest_minimum(decades):
     X = random.normal(size=(1001, 130)) * np.logspace(0, -decades, 130)
@@ -149,6 +150,7 @@ def test_a_coarse_scan_finds_each_targets_lowest_minimum(decades):
         close(best.score[j], loo(best.log_lam[j], some[:, j]), 1e-10)
 
 
+@pytest.mark.slow
 def test_a_coarse_scan_passes_over_a_collapse():
     X = random.normal(size=(60, 200)) * 0.9 ** np.arange(200)
     Y = X[:, :5] @ random.normal(size=(5, 80_000)) + random.normal(size=(60, 80_000))
@@ -170,6 +172,7 @@ def test_a_batch_runs_in_chunks():
     close(jax.grad(lambda shift: batched(Xs, ys, shift).sum())(0.0), slope, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_criterion_may_average_over_a_batch():
     Xs, ys = random.normal(size=(3, 30, 2)), random.normal(size=(3, 30))
 

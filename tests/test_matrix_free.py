@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from jax.experimental.sparse import BCOO
@@ -54,6 +55,7 @@ def test_gradient_in_a_traced_sparse_matrix():
     close(compiled(matrix.data)[1] @ direction, want, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalties", [None, np.eye(30)], ids=["lanczos", "cg"])
 def test_an_unfinished_solve_is_not_a_score(penalties):
     hurried = jl.matrix_free(X, y, key=KEY, penalties=penalties, max_iterations=3)
@@ -80,3 +82,9 @@ def test_bad_operators():
         jl.matrix_free(X, y, key=KEY, penalties=np.triu(D.T @ D))
     with pytest.raises(ValueError, match="row 1, column 2"):
         jl.matrix_free(scipy.sparse.coo_array(([np.nan], ([1], [2])), shape=X.shape), y, key=KEY)
+
+
+def test_a_frames_columns_are_matched_by_name():
+    frame = pd.DataFrame(X.toarray()).add_prefix("x")
+    fit = jl.fit(jl.matrix_free(frame, y, key=KEY), 0.0)
+    close(fit.predict(frame.iloc[:, ::-1]), fit.fitted)

@@ -66,6 +66,7 @@ def test_concrete_data_beside_traced_weights():
     assert np.isfinite(gradient).all() and np.isnan(score(w + 1)[0])
 
 
+@pytest.mark.slow
 def test_dates_factors_and_folds_may_be_missing_there():
     days = pd.Timestamp("2030-01-01") + pd.to_timedelta(X[:, 0], unit="D")
     clean = pd.DataFrame({"t": days, "g": list("ab") * (N // 2)})

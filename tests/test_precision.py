@@ -92,8 +92,9 @@ def test_the_data_sets_the_type():
 def test_ill_conditioned_float32(x64_off):
     y32 = y.astype(np.float32)
     close(jl.loo(jl.ridge(COLLINEAR, y32), -25.0), literal_loo(COLLINEAR, y32, np.exp(-25)), 1e-4)
-    with pytest.raises(ValueError, match="x64"):
-        jl.ridge(COLLINEAR, y32, groups=[0, 0, 0, 1, 1])
+    grouped = jl.ridge(COLLINEAR, y32, groups=[0, 0, 0, 1, 1])
+    close(jl.loo(grouped, -5.0), literal_loo(COLLINEAR, y32, np.exp(-5)), 1e-4)
+    assert np.isnan(jl.loo(grouped, -25.0))
     with pytest.raises(ValueError, match="Column 4 of X.*x64"):
         jl.ridge(jnp.asarray(STAMPED), y32)
     scores = jax.vmap(lambda X: jl.loo(jl.ridge(X, y32), -25.0))(np.stack([X, COLLINEAR, STAMPED]))

@@ -17,6 +17,7 @@ def over_keys(smoother, function, count=40):
     return jax.tree.map(lambda *a: np.array(a), *(function(jl.hutchinson(smoother, key=key)) for key in keys))
 
 
+@pytest.mark.slow
 def test_errors_at_64_probes(uneven):
     assert jl.hat_diag(uneven, 3.0).max() > 0.95
     for criterion in (jl.gcv, jl.loo):

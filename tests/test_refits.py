@@ -36,7 +36,7 @@ def data(columns, size, rest=0.0):
     return X, y
 
 
-@pytest.mark.parametrize("columns", [5, 20], ids=["tall", "wide"])
+@pytest.mark.parametrize("columns", [5, pytest.param(20, marks=pytest.mark.slow)], ids=["tall", "wide"])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_ridge(columns, dtype):
     for size in (10, 30, 1e2, 1e5, 1e8):
@@ -56,6 +56,7 @@ def test_undefined_only_if_the_unpenalised_part_loses_rank():
         close(jl.fold_cv(jl.penalized(X, y, S, weights=W), 0.0, FOLDS), refitted(X, y, S) if rest else np.inf, 1e-7)
 
 
+@pytest.mark.slow
 def test_overlapping_penalties_with_derivatives():
     (X, y), random = data(5, 1e6), np.random.default_rng(1)
     dX, dy, dS = random.normal(size=X.shape) * (X != 0), random.normal(size=N), np.diag([0, 0, 0, 0.5, 2])
@@ -85,7 +86,7 @@ def test_tuning(columns):
     assert nearby[1] <= min(nearby) * (1 + 1e-9)
 
 
-@pytest.mark.parametrize("columns", [5, 20], ids=["tall", "wide"])
+@pytest.mark.parametrize("columns", [5, pytest.param(20, marks=pytest.mark.slow)], ids=["tall", "wide"])
 def test_loo_of_a_row_that_dominates_a_column(columns):
     for size in (1e4, 1e6, 1e8):
         for rest in (0, 1):

@@ -46,6 +46,7 @@ def test_no_penalty_interpolates():
 DATES = np.datetime64("2024-03-01", "ns") + (x * 3600).astype("m8[s]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "times",
     [
@@ -65,6 +66,7 @@ def test_units_of_x_do_not_matter(times):
     close(jl.tune(jl.smoothing_spline(times, y, weights=w)).predict(times), want, 1e-5)
 
 
+@pytest.mark.slow
 def test_the_search_reaches_heavy_smoothing():
     many = random.uniform(size=50_000)
     best = jl.tune(jl.smoothing_spline(many, np.sin(12 * many) + random.normal(size=len(many))))
@@ -79,6 +81,7 @@ def test_whittaker(order):
     close(fit.predict(np.arange(-3, N + 3)), want, 1e-8)
 
 
+@pytest.mark.slow
 def test_a_buffer_cures_undersmoothing():
     """With correlated noise, neighbours predict a row's noise, and plain LOO rewards following it."""
     t = np.arange(400)

@@ -75,7 +75,7 @@ def test_a_far_x_does_not_mislead_the_search():
 def test_an_x_too_far_for_the_type_is_named(dtype, far):
     moved = np.where(np.arange(N) == 17, far, x).astype(dtype)
     with pytest.raises(ValueError, match="x at row 17 is too far"):
-        jl.smoothing_spline(moved, y.astype(dtype), weights=w.astype(dtype))
+        jl.smoothing_spline(moved, y.astype(dtype), weights=w.astype(dtype) + 1)
 
 
 def test_only_counting_makes_a_row_undefined():

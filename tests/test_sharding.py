@@ -50,6 +50,7 @@ def test_only_small_summaries_cross_devices(dtype):
     assert sent and max(int(size) for shape in sent for size in re.findall(r"[\[,](\d+)", shape)) < 20
 
 
+@pytest.mark.slow
 def test_batches():
     def tuned(X, y):
         return jl.tune(jl.ridge(X, y)).score
@@ -60,6 +61,7 @@ def test_batches():
     assert scores.addressable_shards[0].data.shape == (1,)
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     np.savez(tmp_path / "data.npz", X=AWKWARD, y=y, w=w)
     with socket.socket() as probe:

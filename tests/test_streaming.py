@@ -31,6 +31,7 @@ def test_an_iterator_gives_the_same_as_arrays(groups):
     close(got.df, want.df)
 
 
+@pytest.mark.slow
 def test_a_memory_mapped_file(tmp_path, x64_off, capsys):
     np.save(tmp_path / "X.npy", X[:, :2])
     options = {"penalties": np.diag([1.0, 0]), "intercept": False}

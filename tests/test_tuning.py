@@ -104,6 +104,7 @@ def test_little_noise():
     assert best.at_bound == 0 and abs(best.log_lam - lowest(X, quiet)) < 1e-4
 
 
+@pytest.mark.slow
 def test_batches():
     Xs, ys = np.stack([X, X[:, [0, 0, 1, 2, 3, 4]], X]), np.stack([y, y, np.where(np.arange(80) == 3, np.nan, y)])
     batch = jax.vmap(lambda X, y: jl.tune(jl.ridge(X, y)))(Xs, ys)
@@ -124,6 +125,7 @@ def test_a_penalty_for_each_target(groups):
     assert jl.hat_diag(best.smoother, best.log_lam).shape == (80, 3)
 
 
+@pytest.mark.slow
 def test_a_penalty_for_each_column():
     wide = random.normal(size=(300, 120))
     smoother = jl.ridge(wide, wide[:, :4].sum(axis=1) + random.normal(size=300), groups=np.arange(120))
@@ -138,6 +140,7 @@ def test_second_derivatives(groups):
     check_grads(lambda log_lam: jl.loo(smoother, log_lam), (start,), order=2, eps=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [6, 400], ids=["primal", "dual"])
 def test_nearby_models_match_the_exact_one(columns):
     smoother = jl.ridge(np.random.default_rng(1).normal(size=(80, columns)), y, groups=np.arange(columns) % 3)
@@ -151,6 +154,7 @@ def test_nearby_models_match_the_exact_one(columns):
     close(jax.jit(lambda s: hessian(s.quadratic(x), x))(smoother), jax.jit(hessian)(smoother, x))
 
 
+@pytest.mark.slow
 def test_mixed_derivatives_in_either_order():
     def score(X, log_lam):
         return jl.loo(jl.ridge(X, y), log_lam)
@@ -184,6 +188,7 @@ def test_implicit_gradient_in_what_a_criterion_closes_over():
     close(jax.grad(tuned)(1.0), 2.0)
 
 
+@pytest.mark.slow
 def test_jointly_switches_off_an_irrelevant_input():
     target = np.sin(2 * X[:, 0]) + 0.1 * random.normal(size=80)
 

@@ -158,6 +158,7 @@ def cubed(r):
     return jnp.abs(r) ** 3
 
 
+@pytest.mark.slow
 def test_folds_and_a_buffer_reach_fold_cv_by_any_route():
     def passing_on(smoother, log_lam, folds, **options):
         assert set(folds) == set("abcde")

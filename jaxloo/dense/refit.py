@@ -4,6 +4,7 @@ A fold that holds nearly all of some column leaves a block of I − H that is si
 may be a tame problem. Here it is solved from the other rows, in coordinates θ with β = Gθ, unpenalised ones first.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.custom_batching import sequential_vmap
 
 from ..folds import take
 from ..linalg import graded_basis, norms, squares
-from ..precision import eps, full_precision
+from ..precision import eps, full_precision, jit
 from ..tree import Tree
 from .orthonormal import centre_of
 
@@ -31,7 +32,7 @@ class Refit(Tree):
     def errors(self, rows: Array, intercept: bool, penalty_change: Callable[[Array], Array]) -> tuple[Array, Array]:
         """The errors in `rows`, which are NaN if rounding swamps them, and whether they are undetermined."""
         # Each member of a batch would hold a copy of the data, even if it never came here.
-        solve = sequential_vmap(full_precision(lambda self, rows: self._solved(rows, intercept)))
+        solve = sequential_vmap(functools.partial(Refit._solved, intercept=intercept))
         theta, T, undetermined = solve(*lax.stop_gradient((self, rows)))
         w, X, y = self._centred(rows, intercept)
 
@@ -74,6 +75,7 @@ class Refit(Tree):
         lam = self._lam[:, None]
         return (v - A.T @ (T @ (T.T @ (A @ (v / lam))))) / lam
 
+    @jit("intercept")
     def _solved(self, rows: Array, intercept: bool) -> tuple[Array, Array, Array]:
         """θ, the root T of an inverse, and whether the predictions in `rows` are undetermined."""
         w, X, y = self._centred(rows, intercept)

@@ -4,6 +4,7 @@ The matrix is rotated from the left until its rows are orthogonal. That treats e
 between the rows show when it is done. It takes only products and `eigh`, which a GPU runs on a whole batch at once.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -86,17 +87,25 @@ def refined(u: Array, rows: Array, alive: Array, noise: Array | float = 0.0) -> 
         u, rows = found.u.at[:, some].set(found.u[:, some] @ turn), found.rows.at[some].set(turn.T @ found.rows[some])
         return measure(u, rows)
 
-    def step(state: tuple[_Turned, Array]) -> tuple[_Turned, Array]:
-        found = by_small_angles(state[0])
+    def step(state: tuple[_Turned, Array, Array]) -> tuple[_Turned, Array, Array]:
+        found, passes, spare = by_small_angles(state[0]), state[1] + 1, state[2] + (state[0].excess <= 1)
         _, unresolved = _angles(found)
         if len(rows) < _LEAST_SPLIT:
-            return by_large_angles(found, unresolved, len(rows)), state[1] + 1
+            return by_large_angles(found, unresolved, len(rows)), passes, spare
         left = jnp.sum(unresolved) * (found.excess > 1)
         found = repair_if((left > 0) & (left <= few), lambda: by_large_angles(found, unresolved, few), found)
-        return repair_if(left > few, lambda: by_large_angles(found, unresolved, len(rows)), found), state[1] + 1
+        return repair_if(left > few, lambda: by_large_angles(found, unresolved, len(rows)), found), passes, spare
 
-    start = measure(u, rows), jnp.int32(0)
-    return lax.while_loop(lambda state: (state[0].excess > 1) & (state[1] < _MOST_PASSES), step, start)[0].result()
+    def unfinished(state: tuple[_Turned, Array, Array]) -> Array:
+        found, passes, spare = state
+        # A short row's entry in a huge column is far below what its cosines show. A spare pass gains it eps.
+        logs = jnp.log(found.s)
+        spanned = (jnp.max(logs, initial=-jnp.inf) - jnp.min(logs, where=found.s > 0, initial=jnp.inf)) / -math.log(
+            eps(logs)
+        )
+        return ((found.excess > 1) | (spare + 1 < spanned)) & (passes < _MOST_PASSES)
+
+    return lax.while_loop(unfinished, step, (measure(u, rows), jnp.int32(0), jnp.int32(0)))[0].result()
 
 
 @jit()

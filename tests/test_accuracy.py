@@ -12,9 +12,9 @@ import jaxloo as jl
 N, P = 40, 28
 
 
-def exact(X, y, w, penalty):
+def exact(X, y, w, penalty, digits=60):
     """Leverages, LOO residuals and coefficients, with an intercept. `penalty` lists (λ, S)."""
-    with mpmath.workdps(60):
+    with mpmath.workdps(digits):
         big = np.vectorize(mpmath.mpf, otypes=[object])
         A, y, w = big(np.column_stack([np.ones(len(X)), X])), big(y), big(w)
         normal = A.T @ (w[:, None] * A) + sum(mpmath.mpf(lam) * big(np.pad(S, (1, 0))) for lam, S in penalty)
@@ -220,3 +220,10 @@ def test_the_difference_of_two_timestamps_is_not_rounding():
     X[:, 1] = np.round(3e10 * X[:, 1])
     X[:, 2] = X[:, 1] + np.round(3 * X[:, 2])
     close(jl.loo_residuals(jl.ridge(X, y, weights=w), 0.0), exact(X, y, w, [(1, np.eye(P))])[1], 1e-4)
+
+
+def test_coefficients_over_forty_decades():
+    X, y, w, _ = hard("weights", np.random.default_rng(15))
+    X *= np.random.default_rng(16).permutation(np.geomspace(1e-20, 1e20, P))
+    coef = exact(X, y, w, [(1e-20, np.eye(P))], digits=150)[2]
+    close(jl.fit(jl.ridge(X, y, weights=w), np.log(1e-20)).coef * X.std(axis=0), coef * X.std(axis=0), 1e-7)

@@ -35,6 +35,11 @@ _FIT_ROUNDING = 1e-3
 _LOO_ROUNDING = 2e-4
 
 
+def _inner(a: Array, b: Array) -> Array:
+    """aᵀb, with no transpose for XLA to compile."""
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())))
+
+
 def _orthonormalised(blocks: list[Array], root: Array, accuracy: float) -> tuple[Array, Array, Array, Array]:
     """W = [blocks, side by side; diag(root)]·T, its top and bottom with their derivatives, and whether it was found."""
     top, bottom = lax.stop_gradient((blocks, root))
@@ -57,7 +62,7 @@ def _(primals: tuple[Array, list[Array], Array], tangents: tuple[Any, list[Any],
     d_top = [d @ rows for d, rows in parts if not isinstance(d, SymbolicZero)]
     d_bottom = [] if isinstance(d_root, SymbolicZero) else [d_root[:, None] * T]
     # Results depend on the span of W, not on W, so W may move in whichever way keeps it orthonormal.
-    overlap = functools.reduce(lax.add, [top.T @ d for d in d_top] + [bottom.T @ d for d in d_bottom])
+    overlap = functools.reduce(lax.add, [_inner(top, d) for d in d_top] + [_inner(bottom, d) for d in d_bottom])
     turn = -0.5 * (overlap + overlap.T)
     return [top, bottom], [sum(d_top, top @ turn), sum(d_bottom, bottom @ turn)]
 
@@ -87,7 +92,7 @@ def _primal(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
     blocks, root = ([A], root) if q is None else ([A, q], lax.pad(root, A.dtype.type(_LEAST_ROOT), [(0, 1, 0)]))
     # The error of squaring has random signs, so it averages out where there are many rows for each column.
     W, top, bottom, done = _orthonormalised(blocks, root, _SQUARING_ERROR * min(n / p, _MOST_AVERAGING) ** 2)
-    z = (y.T @ top).T
+    z = _inner(top, y)
     exact = _to_all_digits(*lax.stop_gradient((W, A, y, z, root)), done)
     leverages = _valued(exact.leverages, squares(top, 1))
     return exact.replace(
@@ -103,7 +108,7 @@ def _to_all_digits(W: Array, A: Array, y: Array, z: Array, root: Array, done: Ar
     (n, p), lengths = A.shape, squares(W, 1)
     # A second projection removes the rounding of the first, which is relative to y and not to the residuals.
     e = lax.pad(y, y.dtype.type(0), [(0, len(root), 0), (0, 0, 0)]) - W @ z
-    e -= W @ (e.T @ W).T
+    e -= W @ _inner(W, e)
     coef, columns, roots = e[n : n + p], squares(A, 0)[:, None], root[:p, None]
     coef, inflations = -coef / roots, columns * (lengths[n : n + p, None] / (roots * roots))
     inflation, cancellation = reduce_together(
@@ -124,11 +129,11 @@ def _exact_complements(W: Array, leverages: Array, n: int) -> Array:
 
     def one_row(state: tuple[Array, Array]) -> tuple[Array, Array]:
         (complements, row), rows = state, lax.iota(np.int32, len(W))
-        left = (rows == row) - W @ lax.dynamic_index_in_dim(W, row, keepdims=False)
+        left = (rows == row) - W @ lax.dynamic_index_in_dim(W, row, keepdims=False, allow_negative_indices=False)
         inside = lax.pad(left @ W, W.dtype.type(0), [(0, n, 0)])
-        earlier = jnp.where((leverages > 1 - DELICATE) & (rows < row), rows, -1)
+        earlier = lax.select((leverages > 1 - DELICATE) & (rows < row), rows, lax.full_like(rows, -1))
         value, next_row = reduce_together((SUM, left * left - inside * inside), (LAST, earlier))
-        return jnp.where(rows[:n] == row, value, complements), next_row
+        return lax.dynamic_update_index_in_dim(complements, value, row, 0, allow_negative_indices=False), next_row
 
     # The last row is taken whatever its leverage, which costs less than compiling a search for the first.
     return lax.while_loop(lambda state: state[1] >= 0, one_row, (1 - leverages[:n], np.int32(n - 1)))[0]

@@ -1,7 +1,7 @@
 """Factorisations that are fast where that is verifiably accurate, and careful elsewhere."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -122,43 +122,46 @@ def diagonal(square: Array) -> Array:
     return lax.slice(square.ravel(), (0,), (square.size,), (len(square) + 1,))
 
 
+class Factor(NamedTuple):
+    T: Array
+    log_det_T: Array
+
+
 @jit("accuracy")
-def cholesky_qr(stack: Array, accuracy: float) -> tuple[Array, Array, Array, Array]:
-    """Orthonormal W = stack·T, T, log det T, and whether that succeeded, as it does at full column rank.
+def cholesky_qr(stack: Array, factor: Factor | None, accuracy: float) -> tuple[Array, Any, Array]:
+    """Orthonormal W = stack·T, `factor` times T, and whether that succeeded, as it does at full column rank.
 
     Each pass resolves half the digits of what is left, and one whose Gram matrix is singular to rounding is
     repeated with a shift. Products treat each row alone, so rows may differ vastly in size without pivoting.
     """
     size = stack.shape[1]
 
-    def one_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        W, T, log_det_T, (_, shift, left) = state
+    def one_pass(state: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+        W, factor, (_, shift, left) = state
         gram, identity = W.T @ W, jnp.eye(size, dtype=bool)
         upper, inverse = lapack.cholesky(lax.select(identity, gram * (1 + shift), gram))
-        failed = lax.ne(upper[0, 0], upper[0, 0])
+        failed = jnp.isnan(upper[0, 0])
         inverse = lax.select(failed, identity.astype(W.dtype), inverse)
         inflation = _inflation(gram, inverse)
         largest, total = reduce_together((MAX, inflation), (SUM, inflation * inflation))
         done = ~failed & (shift == 0) & (largest < np.inf) & (total <= (accuracy / eps(W)) ** 2)
-        log_det_T -= jnp.where(failed, 0, jnp.sum(jnp.log(diagonal(upper))))
-        return W @ inverse, T @ inverse, log_det_T, jnp.stack([done, failed * (8 * shift + size * eps(W)), left - 1])
+        factor = factor and Factor(factor.T @ inverse, factor.log_det_T + jnp.sum(jnp.log(diagonal(inverse))))
+        return W @ inverse, factor, jnp.stack([done, failed * (8 * shift + size * eps(W)), left - 1])
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
-        done, shift, left = state[3]
+    def unfinished(state: tuple[Array, Any, Any]) -> Array:
+        done, shift, left = state[2]
         return (done == 0) & (shift < 1) & (left > 0)  # only NaN or overflow defeats a shift of 1
 
-    start: tuple[Any, ...] = (
-        stack,
-        jnp.eye(size, dtype=stack.dtype),
-        np.zeros((), stack.dtype),
-        np.array([0, 0, _MOST_PASSES], stack.dtype),
+    # The scalars share an array, so that one kernel updates them.
+    W, factor, progress = lax.while_loop(
+        unfinished, one_pass, (stack, factor, np.array([0, 0, _MOST_PASSES], stack.dtype))
     )
-    W, T, log_det_T, (done, _, _) = lax.while_loop(unfinished, one_pass, start)
-    return W, T, log_det_T, done == 1
+    return W, factor, progress[0] == 1
 
 
 def graded_basis(matrix: Array) -> tuple[Array, Array, Array]:
-    """The same to `tolerance`, for columns of any size. A failure gives NaN."""
+    """W, T and log det T, to `tolerance` and for columns of any size. A failure gives NaN."""
     length = norms(matrix, 0)
-    W, T, log_det_T, done = cholesky_qr(matrix / length, tolerance(matrix))
-    return jnp.where(done, W, jnp.nan), T / length[:, None], log_det_T - jnp.sum(jnp.log(length))
+    scaling = Factor(jnp.diag(1 / length), -jnp.sum(jnp.log(length)))
+    W, factor, done = cholesky_qr(matrix / length, scaling, tolerance(matrix))
+    return jnp.where(done, W, jnp.nan), *factor

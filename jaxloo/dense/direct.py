@@ -43,7 +43,7 @@ def _inner(a: Array, b: Array) -> Array:
 def _orthonormalised(blocks: list[Array], root: Array, accuracy: float) -> tuple[Array, Array, Array, Array]:
     """W = [blocks, side by side; diag(root)]·T, its top and bottom with their derivatives, and whether it was found."""
     top, bottom = lax.stop_gradient((blocks, root))
-    W, _, _, done = cholesky_qr(lax.concatenate([lax.concatenate(top, 1), jnp.diag(bottom)], 0), accuracy)
+    W, _, done = cholesky_qr(lax.concatenate([lax.concatenate(top, 1), jnp.diag(bottom)], 0), None, accuracy)
     return W, *_following(W, blocks, root), done
 
 
@@ -205,9 +205,11 @@ class DirectHat(Hat):
     @functools.cached_property
     def _solution(self) -> Solution:
         (n, p), log_lam, q = self.X.shape, self.log_lam, lax.rsqrt(self.weights.total)
-        A, y, q = self._centred(self.X), self._centred(self.response.y), jnp.full((n, 1), q)
+        A, y, q = self._centred(self.X), self.response.y, lax.full((n, 1), q)
         if self.weights.given:
-            A, y, q = (self._root_w * rows for rows in (A, y, q))
+            A, y, q = (self._root_w * rows for rows in (A, self._centred(y), q))
+        elif self.intercept:
+            y -= lax.stop_gradient(y[:1])  # any row will do as an origin, and it saves compiling a sum
         root = jnp.exp(lax.clamp(-_LOG_LAM_LIMIT, log_lam, _LOG_LAM_LIMIT) / 2)
         refused = (root < self.noise) | (abs(log_lam) > _LOG_LAM_LIMIT) & jnp.isfinite(log_lam)
         solve = _dual if p >= n - self.intercept else _primal

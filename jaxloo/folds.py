@@ -105,7 +105,7 @@ def _fold_keywords(smoother: Smoother, keywords: Keywords) -> Keywords:
     if _may_spare_refits(smoother, folds):
         least = np.asarray(smoother.prepared().log_lam_floor()).reshape(-1).max()
         score = fold_cv(smoother, None if smoother.penalty_shape is None else least, folds.replace(refits=False))
-        folds = folds.replace(refits=not (is_concrete(score) and np.isfinite(score).all()))
+        folds = folds.replace(refits=not (is_concrete(score) and np.isfinite(np.asarray(score)).all()))
     return {**keywords, "folds": folds, "buffer": 0}
 
 
@@ -133,7 +133,7 @@ def fold_cv(
     folds, loss = read_folds(smoother, folds, buffer), read_loss(loss)
     if _may_spare_refits(smoother, folds) and is_concrete(log_lam):
         score = evaluate(_fold_cv, smoother, log_lam, (folds.replace(refits=False), loss))
-        if is_concrete(score) and not np.isnan(score).any():
+        if is_concrete(score) and not np.isnan(np.asarray(score)).any():
             return score
     return evaluate(_fold_cv, smoother, log_lam, (folds, loss))
 

@@ -164,4 +164,4 @@ def graded_basis(matrix: Array) -> tuple[Array, Array, Array]:
     length = norms(matrix, 0)
     scaling = Factor(jnp.diag(1 / length), -jnp.sum(jnp.log(length)))
     W, factor, done = cholesky_qr(matrix / length, scaling, tolerance(matrix))
-    return jnp.where(done, W, jnp.nan), *factor
+    return jnp.where(done, W, jnp.nan), factor.T, factor.log_det_T

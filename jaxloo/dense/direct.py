@@ -44,7 +44,8 @@ def _orthonormalised(blocks: list[Array], root: Array, accuracy: float) -> tuple
     """W = [blocks, side by side; diag(root)]·T, its top and bottom with their derivatives, and whether it was found."""
     top, bottom = lax.stop_gradient((blocks, root))
     W, _, done = cholesky_qr(lax.concatenate([lax.concatenate(top, 1), jnp.diag(bottom)], 0), None, accuracy)
-    return W, *_following(W, blocks, root), done
+    moving_top, moving_bottom = _following(W, blocks, root)
+    return W, moving_top, moving_bottom, done
 
 
 @jax.custom_jvp
@@ -127,7 +128,7 @@ def _to_all_digits(W: Array, A: Array, y: Array, z: Array, root: Array, done: Ar
 def _exact_complements(W: Array, leverages: Array, n: int) -> Array:
     """Each small 1 − hᵢ of the first n as the squared length of what two projections leave of its unit vector."""
 
-    def one_row(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def one_row(state: tuple[Array, Any]) -> tuple[Array, Any]:
         (complements, row), rows = state, lax.iota(np.int32, len(W))
         left = (rows == row) - W @ lax.dynamic_index_in_dim(W, row, keepdims=False, allow_negative_indices=False)
         inside = lax.pad(left @ W, W.dtype.type(0), [(0, n, 0)])

@@ -15,7 +15,9 @@ _SLACK = 1e-3  # in log λ, so that a search can stand on the floor whatever its
 
 class Floor(Tree):
     log_lam: Array  # (k,)
-    serves_zero: Array | np.bool_  # whether the rank is so clear that λ = 0 has an answer, although a tiny λ has none
+    serves_zero: (
+        Array | np.ndarray | np.bool_
+    )  # whether the rank is so clear that λ = 0 has an answer, although a tiny λ has none
     strict: bool = static(default=True)  # whether lower λ are refused, or only left out of searches
 
     def admits(self, log_lam: Array) -> Array:

@@ -31,7 +31,10 @@ def smoothing_spline(x: Any, y: Any, *, weights: Any = None) -> Smoother:
         x: (n,), in any order, with or without ties. Dates and durations count in seconds.
         y, weights: as for `ols`.
     """
-    index, rows = inputs.index_digest(x, y, weights), len(x) if isinstance(x, Sized) and getattr(x, "ndim", 1) else None
+    index, rows = (
+        inputs.index_digest(x, y, weights),
+        len(x) if isinstance(x, Sized) and getattr(x, "shape", None) != () else None,
+    )
     y, weights = inputs.read_response(y, weights, rows, beside=x)
     given, axis, (sorting, knots, gaps), incomplete = read_in_order(x, weights)
     dtype = inputs.float_type(given, y, weights=weights)

@@ -12,6 +12,10 @@ from ..linalg import divide, eliminate, solve, tolerance
 from ..precision import eps
 
 _TINY_BLOCK = 8
+_PROBES = {
+    "float32": 8,
+    "float64": 2,
+}  # two may both miss the weak direction, which only float64 has digits to spare for
 # A score's measured error is up to five times the estimate of a block's rounding.
 _FAILED = 2e-4
 _DOUBTFUL = 1e-9  # in float64, where `tolerance` would call for refits that gain nothing
@@ -49,8 +53,9 @@ def solve_block(hat: Any, rows: Array, e: Array) -> Block:
 
 
 def _solve(method: Callable[[Array, Array], Array], matrix: Array, right: Array) -> tuple[Array, Array]:
-    """The solution, and its relative rounding, which shows in what the inverse does to an arbitrary vector."""
-    arbitrary = np.random.default_rng(0).normal(size=(len(matrix), 2)).astype(matrix.dtype)
+    """The solution, and its relative rounding, which shows in what the inverse does to arbitrary vectors."""
+    count = _PROBES[matrix.dtype.name]
+    arbitrary = np.random.default_rng(0).normal(size=(len(matrix), count)).astype(matrix.dtype)
     solution = method(matrix, jnp.concatenate([arbitrary, right], axis=1))
-    rounding = eps(matrix) * jnp.max(jnp.abs(lax.stop_gradient(solution[:, :2])))
-    return jnp.where(rounding < _FAILED, solution[:, 2:], 0), rounding
+    rounding = eps(matrix) * jnp.max(jnp.abs(lax.stop_gradient(solution[:, :count])))
+    return jnp.where(rounding < _FAILED, solution[:, count:], 0), rounding

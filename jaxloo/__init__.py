@@ -1,25 +1,28 @@
 """Exact leave-one-out and generalised cross-validation for linear smoothers, in JAX."""
 
-from .additive_models.model import AdditiveFit, Partial, additive
-from .additive_models.terms import factor, linear, spline, tensor
-from .criteria import df, gcv, hat_diag, log_lam_range, loo, loo_error, loo_residuals, reml
-from .dense.kernel import kernel_ridge
-from .dense.penalties import Penalty
-from .dense.regression import ols, penalized, ridge
-from .diagnostics import Influence, influence
-from .fitting import Fit, fit
-from .folds import fold_cv
-from .iterative.matrix_free import matrix_free
-from .kernels import matern, rbf
-from .local import local_polynomial
-from .paths import Path, one_standard_error, path
-from .probes import hutchinson, probe_error
-from .smoother import Smoother
-from .statespace.series import smoothing_spline, whittaker
-from .streaming import stream, stream_loo
-from .tuning.descent import History
-from .tuning.jointly import TunedJointly, tune_jointly
-from .tuning.tune import Tuned, tune
+from jaxloo._contract.predictor import Fit
+from jaxloo._contract.smoother import Smoother
+from jaxloo._models.additive.model import AdditiveFit, Partial, additive
+from jaxloo._models.additive.terms import factor, linear, spline, tensor
+from jaxloo._models.dense.kernel import kernel_ridge
+from jaxloo._models.dense.penalties import Penalty
+from jaxloo._models.dense.regression import ols, penalized, ridge
+from jaxloo._models.iterative.matrix_free import matrix_free
+from jaxloo._models.kernel_functions import matern, rbf
+from jaxloo._models.local import local_polynomial
+from jaxloo._models.probes import hutchinson
+from jaxloo._models.series.constructors import smoothing_spline, whittaker
+from jaxloo._models.streaming import stream
+from jaxloo._scores.criteria import df, gcv, hat_diag, log_lam_range, loo, loo_error, loo_residuals, reml
+from jaxloo._scores.fitting import fit
+from jaxloo._scores.folds import fold_cv
+from jaxloo._scores.influence import Influence, influence
+from jaxloo._scores.paths import Path, one_standard_error, path
+from jaxloo._scores.probe_error import probe_error
+from jaxloo._scores.stream_loo import stream_loo
+from jaxloo._tuning.descent import History
+from jaxloo._tuning.jointly import TunedJointly, tune_jointly
+from jaxloo._tuning.tune import Tuned, tune
 
 __all__ = [
     "AdditiveFit",

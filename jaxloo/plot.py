@@ -10,14 +10,15 @@ from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm, CenteredNorm
 from matplotlib.ticker import MaxNLocator
 
-from . import criteria, paths
-from .additive_models.model import AdditiveFit
-from .additive_models.terms import Factor, Smooth
-from .objective import Criterion, criterion_name
-from .probes import Probed, probe_error
-from .smoother import Smoother
-from .tuning.summary import penalty_names
-from .tuning.tune import Tuned
+from jaxloo._contract.smoother import Smoother
+from jaxloo._models.additive.model import AdditiveFit
+from jaxloo._models.additive.terms import Factor, Smooth
+from jaxloo._models.probes import Probed
+from jaxloo._scores import criteria, paths
+from jaxloo._scores.objective import Criterion, criterion_name
+from jaxloo._scores.probe_error import probe_error
+from jaxloo._tuning.summary import penalty_names
+from jaxloo._tuning.tune import Tuned
 
 
 def _axes(ax: Axes | None, x: Any, y: Any) -> Axes:

@@ -13,20 +13,21 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, column_or_1d, validate_data
 
-from . import inputs
-from .additive_models.model import additive
-from .additive_models.table import read_table
-from .additive_models.terms import Term, factor, linear, spline
-from .criteria import gcv, loo, loo_residuals, reml
-from .dense.kernel import kernel_ridge
-from .dense.regression import ridge
-from .fitting import Fit, fit
-from .folds import fold_cv
-from .inputs.data import check_kernel_memory
-from .kernels import matern, rbf
-from .paths import path
-from .smoother import Smoother
-from .tuning.tune import tune
+from jaxloo import _inputs as inputs
+from jaxloo._contract.predictor import Fit
+from jaxloo._contract.smoother import Smoother
+from jaxloo._inputs.data import check_kernel_memory
+from jaxloo._models.additive.model import additive
+from jaxloo._models.additive.table import read_table
+from jaxloo._models.additive.terms import Term, factor, linear, spline
+from jaxloo._models.dense.kernel import kernel_ridge
+from jaxloo._models.dense.regression import ridge
+from jaxloo._models.kernel_functions import matern, rbf
+from jaxloo._scores.criteria import gcv, loo, loo_residuals, reml
+from jaxloo._scores.fitting import fit
+from jaxloo._scores.folds import fold_cv
+from jaxloo._scores.paths import path
+from jaxloo._tuning.tune import tune
 
 _CRITERIA = {"loo": loo, "gcv": gcv, "reml": reml}
 _FLOATS = [np.float64, np.float32]

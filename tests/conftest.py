@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxloo import platforms
+from jaxloo._core import platforms
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)

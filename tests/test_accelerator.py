@@ -9,7 +9,7 @@ from oracles import by_qr
 from sklearn.datasets import load_breast_cancer
 
 import jaxloo as jl
-from jaxloo import platforms
+from jaxloo._core import platforms
 
 ROUGHNESS = np.diff(np.eye(40), 2, axis=0).T @ np.diff(np.eye(40), 2, axis=0)
 SMOOTHERS = {

@@ -6,8 +6,8 @@ import pytest
 from oracles import by_qr, close
 
 import jaxloo as jl
-from jaxloo.dense import orthonormal
-from jaxloo.svd import finished, svd_by_eigh
+from jaxloo._linalg.svd import finished, svd_by_eigh
+from jaxloo._models.dense import orthonormal
 
 random = np.random.default_rng(0)
 TALL, WIDE = (400, 130), (131, 300)

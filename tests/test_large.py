@@ -10,9 +10,9 @@ import scipy.special
 from oracles import by_qr, close
 
 import jaxloo as jl
-from jaxloo.dense import wide
-from jaxloo.dense.many_targets import low_rank
-from jaxloo.platforms import on_one_cpu
+from jaxloo._core.platforms import on_one_cpu
+from jaxloo._models.dense import wide
+from jaxloo._models.dense.many_targets import low_rank
 
 random = np.random.default_rng(0)
 

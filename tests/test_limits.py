@@ -10,8 +10,8 @@ import pytest
 from oracles import close
 
 import jaxloo as jl
-from jaxloo import host
-from jaxloo.inputs import limits
+from jaxloo._inputs import limits
+from jaxloo._linalg import host
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="these limits are read on Linux")
 

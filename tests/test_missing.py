@@ -9,7 +9,7 @@ import scipy.special
 from oracles import close
 
 import jaxloo as jl
-from jaxloo.inputs import fill_incomplete
+from jaxloo._inputs import fill_incomplete
 
 N = 40
 random = np.random.default_rng(0)
@@ -133,7 +133,7 @@ def test_honest_data_is_left_alone(n):
 
 @pytest.mark.parametrize("rows", [slice(0, 16), slice(16, 32), slice(39, 40)], ids=["first", "second", "last row"])
 def test_a_chunk_full_of_sentinels(rows, monkeypatch):
-    monkeypatch.setattr("jaxloo.streaming._CHUNK_NUMBERS", 1)
+    monkeypatch.setattr("jaxloo._models.streaming._CHUNK_NUMBERS", 1)
     matrix = spoiled(rows, 1e20)
     with pytest.raises(ValueError, match=f"row {rows.start}, column 0"):
         jl.stream((matrix[i : i + 1], y[i : i + 1]) for i in range(N))

@@ -43,7 +43,7 @@ def test_numpy_in_float64_out(x64_off):
 
 def test_a_pickle_from_another_version_is_refused(monkeypatch):
     stored = pickle.dumps(jl.ridge(X, y))
-    monkeypatch.setattr("jaxloo.tree.__version__", "99")
+    monkeypatch.setattr("jaxloo._core.tree.__version__", "99")
     with pytest.raises(ValueError, match="another version"):
         pickle.loads(stored)
 

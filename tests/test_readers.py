@@ -11,8 +11,8 @@ import pytest
 from oracles import close
 
 import jaxloo as jl
-from jaxloo import inputs
-from jaxloo.axis import read_covariate
+from jaxloo import _inputs as inputs
+from jaxloo._inputs.axis import read_covariate
 
 N = 20
 random = np.random.default_rng(0)

@@ -10,8 +10,8 @@ import pytest
 from oracles import close
 
 import jaxloo as jl
-from jaxloo import platforms
-from jaxloo.statespace import information, ordering
+from jaxloo._core import platforms
+from jaxloo._models.series import information, ordering
 
 N = 700  # long enough to be cut into chunks
 random = np.random.default_rng(0)

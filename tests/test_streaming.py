@@ -13,7 +13,7 @@ GRID = np.linspace(-3, 9, 5)
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr("jaxloo.streaming._CHUNK_NUMBERS", 1000)
+    monkeypatch.setattr("jaxloo._models.streaming._CHUNK_NUMBERS", 1000)
 
 
 def pieces():

@@ -13,7 +13,7 @@ import scipy.optimize
 from oracles import close
 
 import jaxloo as jl
-from jaxloo.objective import read_objective
+from jaxloo._scores.objective import read_objective
 
 random = np.random.default_rng(5)
 N, GROUPS = 50, np.repeat([0, 1], 4)

@@ -1,0 +1,1 @@
+"""What a model answers. Scores and tuning are written against this package alone."""

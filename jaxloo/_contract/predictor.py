@@ -1,0 +1,88 @@
+"""The part of a fitted model that predicts."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloo._core.precision import answer, jit, narrowed
+from jaxloo._core.tree import Tree, static
+
+
+class Predictor(Tree):
+    """The part of a fitted model that depends on neither y nor λ."""
+
+    fit_type: ClassVar[Any] = None  # a subclass of `Fit`, for a model that reports more
+
+    def read(self, new: Any) -> Any:
+        """Check what the user wants predictions at, and turn it into NumPy or JAX arrays."""
+        raise NotImplementedError
+
+    def predict(self, parameters: Any, new: Any) -> Array:
+        """(rows, targets), from `Hat.parameters` and the result of `read`."""
+        raise NotImplementedError
+
+    def coef(self, parameters: Any) -> Array:
+        raise AttributeError("This smoother has no coefficients; use .fitted or .predict.")
+
+    def intercept(self, parameters: Any) -> Array:
+        raise AttributeError("This smoother has no intercept; use .fitted or .predict.")
+
+
+class WithCoefficients(Predictor):
+    def coef(self, parameters: Any) -> Array:
+        return parameters["coef"]
+
+    def intercept(self, parameters: Any) -> Array:
+        return parameters["intercept"]
+
+
+class Fit(Tree):
+    """A fitted model.
+
+    Attributes:
+        fitted: ŷ = Hy in every row, those of weight zero included; NaN where a covariate is missing.
+        residuals: y − ŷ.
+        df: tr H.
+    """
+
+    fitted: Array
+    residuals: Array
+    df: Array
+    parameters: Any
+    shared: Any
+    predictor: Predictor
+    one_target: bool = static()
+
+    @property
+    def coef(self) -> Array:
+        """The coefficients, for the columns as they were given."""
+        return self.predictor.coef(self.parameters)
+
+    @property
+    def named_coef(self) -> dict[Any, Array]:
+        """The coefficients of a regression under its frame's column names, or else their positions."""
+        names = getattr(self.predictor, "column_names", None)
+        return dict(zip(names or range(len(self.coef)), self.coef, strict=True))
+
+    @property
+    def intercept(self) -> Array:
+        """The intercept; zero for a regression without one."""
+        return self.predictor.intercept(self.parameters)
+
+    def predict(self, new: Any, **options: Any) -> Array:
+        """Predictions at new rows, given in the form that the smoother's constructor took."""
+        arrays = self.predictor.read(new, **options)
+        return answer(self.df.dtype, lambda: _predict(self.predictor, self.parameters, arrays, self.one_target))
+
+    def __repr__(self) -> str:
+        return f"<jaxloo fit: df {self.df}>"
+
+
+@jit("one_target")
+def _predict(predictor: Predictor, parameters: Any, new: Any, one_target: bool) -> Array:
+    predictor, parameters, new = narrowed((predictor, parameters, new))
+    if not one_target:
+        return predictor.predict(parameters, new)
+    return predictor.predict(jax.tree.map(lambda a: jnp.expand_dims(a, -1), parameters), new)[:, 0]

@@ -1,0 +1,1 @@
+"""Pytrees, float types, compiling, batching and devices: what any JAX library needs."""

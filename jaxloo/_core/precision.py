@@ -1,0 +1,107 @@
+"""Which float type a computation runs in. docs/precision.md states the rules."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jaxloo._core.sharding import partitioned
+from jaxloo._core.tree import is_concrete
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+USE_FLOAT64 = (
+    "Pass float64 NumPy data, or turn on JAX's x64 flag before making any JAX array: "
+    "jax.config.update('jax_enable_x64', True)."
+)
+
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
+
+
+def full_precision(function: F) -> F:
+    """Keep the products in `function` out of TF32. Custom derivative rules need it too: they trace later."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped  # type: ignore[return-value]
+
+
+def jit(*static: str) -> Callable[[F], F]:
+    """`jax.jit` at full precision, with these static arguments, for data on one device or many."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            arguments = signature.bind(*args, **kwargs).arguments
+            options = {name: arguments.pop(name) for name in static if name in arguments}
+            return partitioned(lambda arrays: function(**arrays, **options), arguments)
+
+        return jax.jit(full_precision(wrapped), static_argnames=static)  # type: ignore[return-value]
+
+    return decorate
+
+
+def eps(array: Any) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def x64() -> bool:
+    return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+
+
+def cast(tree: T, dtype: Any) -> T:
+    """Convert the floating-point leaves of a tree."""
+    return jax.tree.map(lambda a: a.astype(dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree)
+
+
+def narrowed(tree: T) -> T:
+    """With x64 off, convert 64-bit leaves to the types that JAX can compute in."""
+    if x64():
+        return tree
+    return jax.tree.map(lambda a: a.astype(jax.dtypes.canonicalize_dtype(a.dtype)) if _is_wide(a) else a, tree)
+
+
+def _is_wide(leaf: Any) -> bool:
+    return getattr(leaf, "dtype", None) in (np.dtype("float64"), np.dtype("int64"))
+
+
+@contextlib.contextmanager
+def immediately() -> Iterator[None]:
+    """Compute on concrete arrays now, with float64 available, even inside the caller's transformation."""
+    with jax.core.eval_context(), jax.enable_x64(True):
+        yield
+
+
+def prepare(stage: Callable[..., T], *arrays: Any, **options: Any) -> T:
+    """Run a stage of a constructor: at once and in the data's own type, unless some of it is traced."""
+    if is_concrete(arrays):
+        with immediately():
+            return full_precision(stage)(*arrays, **options)
+    return _traced_stage(stage, tuple(options.items()), arrays)
+
+
+@jit("stage", "options")
+def _traced_stage(stage: Callable[..., T], options: tuple[Any, ...], arrays: tuple[Any, ...]) -> T:
+    return stage(*narrowed(arrays), **dict(options))
+
+
+def answer(dtype: Any, compute: Callable[[], T]) -> T:
+    """Run `compute` on data of this type. Where JAX would narrow float64, scope x64 and return NumPy."""
+    # Scoping is safe only around the outermost transformation.
+    if dtype == np.float64 and not x64() and get_opaque_trace_state() == _UNTRANSFORMED:
+        with jax.enable_x64(True):
+            return jax.tree.map(lambda a: np.array(a)[()], compute())
+    return compute()

@@ -1,0 +1,92 @@
+"""Passes over the rows of tall arrays, in blocks that stay in cache and bound the memory used."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloo._core.platforms import by_platform
+from jaxloo._core.sharding import on_a_mesh
+
+T = TypeVar("T")
+
+BLOCK_NUMBERS = 2**19  # 4 MB, which a CPU's cache holds beside the results
+_ACCELERATOR_BLOCKS = 256  # of those in one block on an accelerator, which wants few, large products
+
+
+def _in_blocks(run: Callable[[int], T], trees: tuple[Any, ...], width: int | None = None, axis: int = 0) -> T:
+    """`run(count)`, for the number of blocks that suits the platform."""
+    arrays = jax.tree.leaves(trees)
+    n, least = arrays[0].shape[axis], 384 if width is None else 1
+    width = width or max(a.size // max(n, 1) for a in arrays)
+    count = max(1, n // max(least, BLOCK_NUMBERS // max(width, 1)))
+    count = 1 if n * width < 6 * BLOCK_NUMBERS or on_a_mesh(*arrays) else count
+    return by_platform(run, cpu=count, accelerator=-(-count // _ACCELERATOR_BLOCKS))
+
+
+def map_rows(function: Callable[..., T], *arrays: Any, width: int | None = None, axis: int = 0) -> T:
+    """Apply a function that treats each row alone, and holds `width` numbers for it, if not about a row.
+
+    With `axis=-1`, it is the last axis of the arrays and results that is split.
+    """
+    return _in_blocks(lambda count: map_blocks(function, arrays, count, axis), arrays, width, axis)
+
+
+def map_blocks(function: Callable[..., T], arrays: tuple[Any, ...], count: int, axis: int = 0) -> T:
+    """`function` on `count` slices of the arrays, joined. The last two overlap, so that all have one shape."""
+    if count == 1:
+        return function(*arrays)
+    length = jax.tree.leaves(arrays)[0].shape[axis]
+    size = -(-length // count)
+
+    @jax.checkpoint
+    def block(start: Array) -> T:
+        return function(*jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size, axis), arrays))
+
+    def step(results: T, start: Array) -> tuple[T, None]:
+        place = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
+        return jax.tree.map(place, results, block(start)), None
+
+    def empty(part: Any) -> Array:
+        shape = list(part.shape)
+        shape[axis] = length
+        return jnp.zeros(shape, part.dtype)
+
+    starts = jnp.minimum(size * jnp.arange(count), length - size)
+    return lax.scan(step, jax.tree.map(empty, jax.eval_shape(block, starts[0])), starts)[0]
+
+
+def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
+    """Add up `function(weights, *arrays)` over blocks. Rows of weight zero must add nothing."""
+    return _in_blocks(lambda count: _sum_blocks(function, weights, arrays, count), (weights, *arrays))
+
+
+def _sum_blocks(function: Callable[..., T], weights: Array, arrays: tuple[Array, ...], count: int) -> T:
+    if count == 1:
+        return function(weights, *arrays)
+    size = -(-len(weights) // count)
+
+    @jax.checkpoint
+    def step(total: T, first_new: Array) -> tuple[T, None]:
+        start = jnp.minimum(first_new, len(weights) - size)
+        w, *blocks = (lax.dynamic_slice_in_dim(a, start, size) for a in (weights, *arrays))
+        w = jnp.where(start + jnp.arange(size) >= first_new, w, 0)
+        return jax.tree.map(jnp.add, total, function(w, *blocks)), None
+
+    zero = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, weights, *arrays))
+    return lax.scan(step, zero, size * jnp.arange(count))[0]
+
+
+def weighted_total(weights: Array, rows: Array) -> Array:
+    # Under vmap, a single column has the batch in front of it, and this way round needs no transpose.
+    return rows.T @ weights if rows.shape[1] == 1 else weights @ rows
+
+
+def pick(array: Array, rows: Array) -> Array:
+    """`array[rows]`, without gathering a sharded array on one device."""
+    if not on_a_mesh(array):
+        return array[rows]
+    return jnp.tensordot(jax.nn.one_hot(rows, len(array), dtype=array.dtype), array, 1)

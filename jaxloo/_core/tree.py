@@ -1,0 +1,68 @@
+"""Immutable records that JAX can transform."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxloo._core.version import __version__
+
+
+def static(**options: Any) -> Any:
+    """Declare a field that is part of the tree's structure, not one of its leaves."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+class Tree:
+    """Subclasses are frozen, keyword-only dataclasses, registered as pytrees."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+        if "tree_flatten" in vars(cls):
+            jax.tree_util.register_pytree_node_class(cls)
+        else:
+            jax.tree_util.register_dataclass(cls)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # With x64 off, JAX would narrow its own float64 arrays when they are unpickled.
+        fields = jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, vars(self))
+        return {**fields, "__version__": __version__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("__version__") != __version__:
+            raise ValueError(f"This pickle is from another version of jaxloo than {__version__}; fit the model again.")
+        vars(self).update({name: value for name, value in state.items() if name != "__version__"})
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def is_concrete(tree: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    """`jnp.where` with a scalar condition, over two trees."""
+    return jax.tree.map(lambda a, b: jax.numpy.where(condition, a, b), chosen, otherwise)
+
+
+def shifted(tree: Any, change: Any) -> Any:
+    """`tree + change`, where `change` has None for each leaf that stays."""
+    return jax.tree.map(lambda a, d: a if d is None else a + d, tree, change)
+
+
+def moving(tangent: Any) -> tuple[list[Array], Callable[[Any], Any]]:
+    """The tangents that are not zero, and a function that puts such a list in a tree that is otherwise None."""
+    leaves, structure = jax.tree.flatten(tangent)
+    places = [i for i, t in enumerate(leaves) if not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0]
+
+    def place(values: Any) -> Any:
+        changed = dict(zip(places, values, strict=True))
+        return jax.tree.unflatten(structure, [changed.get(i) for i in range(len(leaves))])
+
+    return [leaves[i] for i in places], place

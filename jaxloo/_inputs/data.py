@@ -1,0 +1,98 @@
+"""The arguments that constructors and `predict` have in common."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxloo._core.precision import immediately
+from jaxloo._core.tree import is_concrete
+from jaxloo._inputs.arrays import float_type, read_matrix, read_numbers
+from jaxloo._inputs.frames import Names, by_name, check_aligned, column_names
+from jaxloo._inputs.limits import check_memory
+from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO, check_finite, fill_incomplete, fill_incomplete_kernels
+
+
+def read_response(y: Any, weights: Any, rows: int | None = None, beside: Any = None) -> tuple[Any, Any]:
+    """Checked y and weights (or None), for `rows` rows. `beside` is the predictor as the user gave it."""
+    check_aligned({"the predictors": beside, "y": y, "weights": weights})
+    names, y = column_names(y), read_numbers("y", y)
+    if y.ndim not in (1, 2) or 0 in y.shape[1:]:
+        raise ValueError(f"y must have shape (rows,) or (rows, targets), but has shape {y.shape}.")
+    if rows is not None:
+        check_rows(y, rows)
+    if len(y) == 0:
+        raise ValueError("y has no rows; a fit needs at least one.")
+    counted = None
+    if weights is not None:
+        weights = read_numbers("weights", weights)
+        if weights.shape != y.shape[:1]:
+            raise ValueError(f"weights must have shape {y.shape[:1]}, one a row, but has shape {weights.shape}.")
+        if not is_concrete(weights):
+            return y, weights
+        check_finite("weights", weights)
+        with immediately():
+            least, counted = weights.min(), weights > 0
+            if least < 0:
+                raise ValueError(f"weights is negative ({least}) at row {weights.argmin()}; use 0 to drop a row.")
+            if not counted.any():
+                raise ValueError("weights are all zero, which leaves no rows; at least one must be positive.")
+    check_finite("y", y, names, counted, GIVE_WEIGHT_ZERO)
+    return y, weights
+
+
+def check_rows(y: Any, rows: int) -> None:
+    if len(y) != rows:
+        raise ValueError(f"y has {len(y)} rows but the predictors have {rows}; give one y for each row.")
+
+
+def read_design(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any, Any]:
+    """Checked X, y and weights for a dense regression, and the incomplete rows, as from `fill_incomplete`."""
+    matrix = read_matrix("X", X)
+    n, p = matrix.shape
+    if p == 0:
+        raise ValueError(f"X has shape {matrix.shape}; it needs at least one column.")
+    y, weights = read_response(y, weights, beside=X)
+    if is_concrete(matrix):
+        needed, dtype = 2 * n * p + 4 * min(n, p) ** 2 + y.size, float_type(matrix, y, weights=weights)
+        check_memory(f"Factorising X of shape {(n, p)}", needed, dtype, "Use stream or matrix_free.", matrix)
+    check_rows(y, n)
+    matrix, incomplete = fill_incomplete("X", matrix, weights, column_names(X))
+    return matrix, y, weights, incomplete
+
+
+def read_kernels(K: Any, y: Any, weights: Any) -> tuple[Any, Any, Any, Any]:
+    """`read_design`, for one kernel or a stack."""
+    kernels = read_numbers("K", K)
+    if kernels.ndim not in (2, 3) or kernels.shape[-1] != kernels.shape[-2] or 0 in kernels.shape:
+        raise ValueError(f"K must have shape (n, n) or (k, n, n), but has shape {kernels.shape}.")
+    n = kernels.shape[-1]
+    y, weights = read_response(y, weights, n)
+    if is_concrete(kernels):
+        check_kernel_memory(kernels, n, kernels.size // n**2)
+    kernels, incomplete = fill_incomplete_kernels(kernels, weights)
+    return kernels, y, weights, incomplete
+
+
+def check_kernel_memory(beside: Any, rows: int, count: int = 1) -> None:
+    """A concrete kernel is decomposed in float64, whatever its own type."""
+    needed = (2 * count + 3) * rows**2
+    check_memory(f"A kernel on {rows} rows", needed, np.float64, "Use additive, or ridge on features.", beside)
+
+
+def read_points(name: str, value: Any, width: int | None = None, names: Names = None) -> Any:
+    """Points (rows, inputs), which may be given as (rows,) if there is one input."""
+    points = read_numbers(name, by_name(value, names))
+    points = points[:, None] if points.ndim == 1 and width in (None, 1) else points
+    if points.ndim != 2 or points.shape[1] != (width or max(points.shape[1], 1)):
+        raise ValueError(f"{name} must have shape (rows, {width or 'inputs'}), but has shape {points.shape}.")
+    return points
+
+
+def read_new_rows(new: Any, width: int, names: Names = None) -> Any:
+    """Checked rows to predict at."""
+    rows = read_numbers("new", by_name(new, names))
+    if rows.ndim != 2 or rows.shape[1] != width:
+        raise ValueError(f"new must have shape (rows, {width}), but has shape {rows.shape}.")
+    check_finite("new", rows, names)
+    # With x64 off, JAX would wrap a long integer round.
+    return rows.astype(np.float64) if isinstance(rows, np.ndarray) and rows.dtype.kind in "iu" else rows

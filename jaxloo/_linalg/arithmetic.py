@@ -1,0 +1,52 @@
+"""Quotients, sums and norms that are safe at zero and quick to compile."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def divide(numerator: Any, denominator: Array, where: Array | None = None, otherwise: float = 0.0) -> Array:
+    """A quotient that is `otherwise`, with finite derivatives, where the denominator is not positive."""
+    where = denominator > 0 if where is None else where
+    return jnp.where(where, numerator / jnp.where(where, denominator, 1), otherwise)
+
+
+def squares(matrix: Array, axis: int | None = None) -> Array:
+    return jnp.sum(matrix * matrix, axis=axis)
+
+
+Reduction = tuple[Callable[[Array, Array], Array], float]  # an operation and its identity
+SUM: Reduction = (lax.add, 0)
+MAX: Reduction = (lax.max, -np.inf)
+LAST: Reduction = (lax.max, -1)  # of row numbers
+_MANY_COLUMNS = 16  # from here separate reductions run faster, since they are vectorised
+
+
+def reduce_together(*terms: tuple[Reduction, Array]) -> list[Array]:
+    """Reduce arrays of one shape over their first axis, in order and with no derivative, where few digits will do.
+
+    XLA compiles one kernel for two or more, where it would compile three for each `jnp.sum` of an expression.
+    """
+    reductions, arrays = [reduction for reduction, _ in terms], lax.stop_gradient([array for _, array in terms])
+    if arrays[0].size >= _MANY_COLUMNS * len(arrays[0]):
+        return [lax.reduce(a, a.dtype.type(start), f, (0,)) for (f, start), a in zip(reductions, arrays, strict=True)]
+
+    def combine(left: list[Array], right: list[Array]) -> list[Array]:
+        return [f(a, b) for (f, _), a, b in zip(reductions, left, right, strict=True)]
+
+    starts = [np.array(start, a.dtype) for (_, start), a in zip(reductions, arrays, strict=True)]
+    return lax.reduce(arrays, starts, combine, (0,))
+
+
+def norms(matrix: Array, axis: int) -> Array:
+    """Euclidean norms whose squares may overflow or underflow."""
+    largest = jnp.max(jnp.abs(matrix), axis=axis, keepdims=True, initial=0)
+    return jnp.squeeze(largest, axis) * jnp.sqrt(squares(divide(matrix, largest), axis))
+
+
+def diagonal(square: Array) -> Array:
+    """As a strided slice, which unlike `jnp.diagonal` compiles to no code of its own."""
+    return lax.slice(square.ravel(), (0,), (square.size,), (len(square) + 1,))

@@ -1,0 +1,70 @@
+"""Products with tall matrices: by XLA in blocks, or by the host's BLAS where that is faster."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloo._core.rows import map_rows, sum_rows
+from jaxloo._core.tree import Tree
+from jaxloo._linalg import host
+
+_PANEL_WIDTH = 100
+
+
+def _spans(width: int) -> list[tuple[int, int]]:
+    """XLA would compute both triangles of a symmetric product. Panels over these spans skip most of one."""
+    count = min(max(width // _PANEL_WIDTH, 1), 8)
+    return list(itertools.pairwise(width * i // count for i in range(count + 1)))
+
+
+def _symmetric(panels: list[Array]) -> Array:
+    if len(panels) == 1:
+        return panels[0]
+    width = panels[0].shape[1]
+    whole = jnp.zeros((width, width), panels[0].dtype)
+    for panel in panels:
+        corner = (width - panel.shape[1],) * 2
+        whole = lax.dynamic_update_slice(lax.dynamic_update_slice(whole, panel.T, corner), panel, corner)
+    return whole
+
+
+def _on_host(rows: Array, transform: Any, *others: Any) -> bool:
+    return isinstance(transform, Tree) and host.holds(rows, transform, *others)
+
+
+def gram(
+    weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block, signed: bool = False
+) -> Array:
+    """AᵀWA for A = transform(rows). Weights that may be negative take one more pass."""
+    if _on_host(rows, transform, weights):
+        return host.gram(weights, rows, transform)
+
+    def panels(w: Array, block: Array) -> list[Any]:
+        a = (jnp.sqrt(jnp.abs(w))[:, None] * transform(block)).T
+        b = a * jnp.sign(w) if signed else a
+        return [b[start:stop] @ a[start:].T for start, stop in _spans(len(a))]
+
+    return _symmetric(sum_rows(panels, weights, rows))
+
+
+def times(rows: Array, transform: Callable[[Array], Array], *matrices: Array) -> tuple[Array, ...]:
+    """transform(rows)·M for each of the matrices."""
+    if _on_host(rows, transform, matrices):
+        return host.times(rows, transform, matrices)
+    return map_rows(lambda block: tuple(transform(block) @ matrix for matrix in matrices), rows)
+
+
+def outer(rows: Array, transform: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """A = transform(rows), and AAᵀ."""
+    if _on_host(rows, transform):
+        return host.outer(rows, transform)
+    whole = transform(rows)
+    return whole, gram(jnp.ones(rows.shape[1], rows.dtype), whole.T)
+
+
+def outer_of_product(rows: Array, left: Array) -> tuple[Array, Array]:
+    """A = left·rows, and AAᵀ."""
+    return host.outer_of_product(rows, left) if host.holds(rows, left) else outer(rows, lambda whole: left @ whole)

@@ -1,0 +1,1 @@
+"""The smoothers and their constructors."""

@@ -1,0 +1,127 @@
+"""Derivatives in the data, with the basis B held constant.
+
+H does not depend on the basis, so this has no trouble with repeated singular values. Write H = JW.
+Whatever moves, X, the weights, a penalty or a kernel, J changes by YBᵀ + BYᵀ for one tall matrix Y.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloo._contract.predictor import Predictor
+from jaxloo._contract.smoother import Hat, Response, Smoother
+from jaxloo._core.tree import shifted
+from jaxloo._inputs.folds import take
+from jaxloo._linalg.factorisations import solve
+from jaxloo._models.dense.blocks import Block, solve_block
+from jaxloo._models.dense.projected import Projected, ProjectedHat
+
+
+class FirstOrder(Smoother):
+    exact: Projected
+    change: Any  # of the model
+    dw: Array | None
+
+    def at(self, log_lam: Array) -> "FirstOrderHat":
+        hat = self.exact.at(log_lam).on(self.response)
+        B, w = hat.basis.whole, hat.weights.values[:, None]
+        A, S = hat.model.response_to(self.change, hat)
+        Y = jnp.zeros_like(B) if A is None else A - B @ hat.kept(B.T @ (w * A))
+        if S is not None:
+            Y += B @ S / 2
+        if self.dw is not None:
+            Y -= B @ hat.kept(hat.kept(B.T @ (self.dw[:, None] * B)).T) / 2
+        fields = {**vars(hat), "weights": self.weights, "model": shifted(hat.model, self.change)}
+        dw = jnp.zeros_like(w[:, 0]) if self.dw is None else self.dw
+        return FirstOrderHat(**fields, exact=hat, change=self.change, Y=Y, dw=dw)
+
+    def respond(self, y: Array) -> Response:
+        return self.exact.respond(y)
+
+    def predictor(self) -> Predictor:
+        return self.exact.predictor()
+
+
+def first_order(smoother: Projected, change: Projected) -> FirstOrder:
+    response = smoother.response
+    if change.response.y is not None:
+        response = smoother.respond(response.y + change.response.y).replace(missing=response.missing)
+    return FirstOrder(
+        weights=shifted(smoother.weights, change.weights),
+        response=response,
+        valid=smoother.valid,
+        one_target=smoother.one_target,
+        penalty_shape=smoother.penalty_shape,
+        exact=smoother,
+        change=change.model,
+        dw=change.weights.values,
+    )
+
+
+class FirstOrderHat(ProjectedHat):
+    exact: Any  # the same hat, with nothing moved but y
+    change: Any
+    Y: Array
+    dw: Array
+
+    def on(self, response: Response) -> Self:
+        return self.replace(response=response, exact=self.exact.on(response))
+
+    def _change_of_H(self, v: Array, rows: Array | None = None) -> Array:
+        """dH·v, or the same for the block of H on some rows."""
+        arrays = (self.basis.whole, self.Y, self.exact.weights.values[:, None], self.dw[:, None])
+        B, Y, w, dw = arrays if rows is None else (take(a, rows) for a in arrays)
+        return Y @ (B.T @ (w * v)) + B @ (Y.T @ (w * v) + self.kept(B.T @ (dw * v)))
+
+    def _change_of_leverages(self) -> Array:
+        w = self.exact.weights.values
+        relative = self.dw / jnp.where(w > 0, w, 1)
+        return 2 * w * jnp.sum(self.Y * self.basis.whole, axis=1) + relative * self.exact.leverages()
+
+    def residuals(self) -> Array:
+        return self.exact.residuals() - self._change_of_H(self.response.y - self.projection.level)
+
+    def leverages(self) -> Array:
+        return self.exact.leverages() + self._change_of_leverages()
+
+    def complements(self) -> Array:
+        return self.exact.complements() - self._change_of_leverages()
+
+    def df(self) -> Array:
+        return self.exact.df() + jnp.sum(self._change_of_leverages())
+
+    def residual_df(self) -> Array:
+        return self.exact.residual_df() - jnp.sum(self._change_of_leverages())
+
+    def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+        return Hat.loo_total(self, loss)
+
+    def rss(self) -> Array:
+        return Hat.rss(self)
+
+    def penalised_rss(self) -> Array:
+        return self.weights.values @ ((self.response.y - self.projection.level) * self.residuals())
+
+    def fitted_products(self) -> tuple[Array, Array]:
+        return Hat.fitted_products(self)
+
+    def log_determinant(self) -> tuple[Array, Array]:
+        value, contrasts = self.exact.log_determinant()
+        if not len(self.log_lam):
+            return value, contrasts
+        B, w, alive = self.basis.penalised, self.exact.weights.values[:, None], self.basis.alive
+        Y = self.Y[:, self.basis.free.shape[1] :]
+        change = 2 * B.T @ (w * Y) + self.shrinkage.kept(B.T @ (self.dw[:, None] * B))
+        N = self.shrinkage.removed(jnp.eye(len(alive), dtype=B.dtype)) + jnp.diag(~alive)
+        return value - jnp.trace(solve(N, change)), contrasts
+
+    def block_solver(self) -> tuple[Callable[[Array], Block], int]:
+        e, moved = self.exact.residuals(), self.residuals()
+
+        def fold(rows: Array) -> Block:
+            r = solve_block(self.exact, rows, take(e, rows)).errors
+            return solve_block(self.exact, rows, take(moved, rows) + self._change_of_H(r, rows))
+
+        return fold, 3 * self.basis.width

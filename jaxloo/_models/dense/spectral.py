@@ -1,0 +1,117 @@
+"""One penalty: a single decomposition serves every λ."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloo._linalg.arithmetic import divide
+from jaxloo._linalg.tolerances import negligible
+from jaxloo._models.dense.engine import Engine, Shrinkage, weighted_squares
+
+
+class Spectral(Engine):
+    """In the basis of left singular vectors, H = diag(s²/(s² + λ))."""
+
+    log_s2: Array  # (r,)
+    alive: Array
+    right: Array  # γ = rightᵀ·mix·Hz
+    mix: Array | None = None  # lets wide data use X itself as `right`
+    defect: Array | None = None  # I − UᵀR·rightᵀ, which is rounding
+
+    def largest(self) -> Array:
+        return jnp.maximum(self.low, jnp.max(self.log_s2, initial=-jnp.inf))
+
+    def at(self, log_lam: Array) -> "Filter":
+        log_lam, visible = log_lam[0], self.log_s2 > -jnp.inf
+        ratio = jnp.where(visible, log_lam - jnp.where(visible, self.log_s2, 0), jnp.inf)
+        removing = jnp.where(self.alive, _logistic(ratio), 0)
+        return Filter(engine=self, log_lam=log_lam, log_ratio=ratio, removing=removing)
+
+
+class Filter(Shrinkage):
+    engine: Spectral
+    log_lam: Array
+    log_ratio: Array  # log(λ/s²)
+    removing: Array  # λ/(s² + λ)
+
+    diagonal: ClassVar[bool] = True
+
+    @property
+    def keeping(self) -> Array:
+        return _logistic(-self.log_ratio)
+
+    def removed(self, z: Array) -> Array:
+        return self.removing[:, None] * z
+
+    def removed_trace(self) -> Array:
+        return jnp.sum(self.removing)
+
+    def removed_diagonal(self, rows: Array) -> Array:
+        return weighted_squares(rows, self.removing)
+
+    def kept(self, z: Array) -> Array:
+        return self.keeping[:, None] * z
+
+    def kept_trace(self) -> Array:
+        return jnp.sum(self.keeping)
+
+    def kept_diagonal(self, rows: Array) -> Array:
+        return weighted_squares(rows, self.keeping)
+
+    def gamma(self, z: Array) -> Array:
+        kept, defect = self.kept(z), self.engine.defect
+        # A step of refinement gives each coefficient its own relative accuracy. It is shrunk like the fit,
+        # or it would put rounding over a tiny singular value into the coefficients.
+        return self._from_basis(kept if defect is None else kept + self.kept(defect @ kept))
+
+    def _from_basis(self, z: Array) -> Array:
+        return ((z if self.engine.mix is None else self.engine.mix @ z).T @ self.engine.right).T
+
+    def _to_basis(self, v: Array) -> Array:
+        return self.engine.right @ v if self.engine.mix is None else self.engine.mix.T @ (self.engine.right @ v)
+
+    def solve(self, v: Array) -> Array:
+        engine, z, s2 = self.engine, self._to_basis(v), jnp.exp(self.engine.log_s2)[:, None]
+        # The first projection leaves rounding the size of v, which would swamp a large column's tiny entry.
+        unseen = v - self._from_basis(s2 * z)
+        unseen -= self._from_basis(s2 * self._to_basis(unseen))
+        has_null_space = (jnp.sum(engine.alive) < len(v)) & (self.log_lam > -jnp.inf)
+        z = z if engine.defect is None else z + engine.defect.T @ self.kept(z)
+        return self.gamma(z) + unseen * jnp.exp(-jnp.where(has_null_space, self.log_lam, jnp.inf))
+
+    def log_determinant(self) -> Array:
+        return -jnp.sum(jax.nn.softplus(-self.log_ratio))
+
+    def resolution(self) -> Array:
+        return jnp.where(self.log_lam == -jnp.inf, negligible(self.log_lam), 0)
+
+
+@jax.custom_jvp
+def _logistic(x: Array) -> Array:
+    return 1 / (1 + jnp.exp(-x))
+
+
+@_logistic.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # JAX's own rule has 1 − σ(x), which loses the slope on the plateau at large λ.
+    (x,), (dx,) = primals, tangents
+    value = _logistic(x)
+    return value, value * _logistic(-x) * dx
+
+
+def spectral(log_s2: Array, alive: Array, right: Array, mix: Array | None = None) -> Spectral:
+    log_s2 = jnp.where(alive, log_s2, -jnp.inf)
+    visible = log_s2 > -jnp.inf
+    low = jnp.min(jnp.where(visible, log_s2, jnp.inf), initial=jnp.inf)
+    ends = jnp.where(jnp.any(visible), jnp.stack([low, jax.nn.logsumexp(log_s2)]), 0)
+    return Spectral(low=ends[:1], high=ends[1:], log_s2=log_s2, alive=alive, right=right, mix=mix)
+
+
+def spectral_from_svd(R: Array, alive: Array, svd: tuple[Array, Array, Array]) -> tuple[Spectral, Array]:
+    """The engine, and the rotation into its basis."""
+    u, s, vt = svd
+    alive = alive[: len(s)] & (s > 0)
+    u, right = u * alive, divide(vt, s[:, None], alive[:, None])
+    return spectral(2 * jnp.log(s), alive, right).replace(defect=u.T @ (u - R @ right.T)), u

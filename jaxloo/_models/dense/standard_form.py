@@ -1,0 +1,103 @@
+"""Removing the unpenalised directions, which leaves ‖z − Rγ‖² + penalties on γ alone."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloo._core.precision import eps
+from jaxloo._core.tree import Tree
+from jaxloo._linalg import lapack
+from jaxloo._linalg.arithmetic import divide, norms, squares
+from jaxloo._linalg.factorisations import graded_basis
+from jaxloo._models.dense.orthonormal import RANK_ULPS, Orthonormal, is_rounding
+from jaxloo._models.dense.penalties import Penalties
+
+
+class Coefficients(Tree):
+    """β = penalised·γ + free·(z_free − coupling·γ). For a ridge penalty all are None, and β = γ."""
+
+    penalised: Array | None = None
+    free: Array | None = None
+    coupling: Array | None = None
+
+    def __call__(self, z_free: Array, gamma: Array) -> Array:
+        beta = gamma if self.penalised is None else self.penalised @ gamma
+        if self.free is None or self.coupling is None:
+            return beta
+        return beta + self.free @ (z_free[len(z_free) - len(self.coupling) :] - self.coupling @ gamma)
+
+    def inverse(self, solve: Callable[[Array], Array], v: Array) -> Array:
+        """(XᵀWX + the penalties)⁻¹v, given the same for γ."""
+        on_gamma = v if self.penalised is None else self.penalised.T @ v
+        if self.free is None or self.coupling is None:
+            return self(v[:0], solve(on_gamma))
+        z_free = self.free.T @ v
+        return self(z_free, solve(on_gamma - self.coupling.T @ z_free))
+
+
+class StandardForm(Tree):
+    to_free: Array  # from the centred rows to the free basis
+    to_penalised: Array
+    free_df: Array
+    R: Array  # rows that are alive first, the rest zero
+    alive: Array
+    coefficients: Coefficients
+
+
+def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
+    R = qr.R if penalties.penalised is None else qr.R @ penalties.penalised
+    if penalties.free is None or penalties.uncertainty is None or not penalties.free.size:
+        return StandardForm(
+            to_free=qr.to_basis[:, :0],
+            to_penalised=qr.to_basis,
+            free_df=jnp.zeros((), int),
+            R=R,
+            alive=qr.alive,
+            coefficients=Coefficients(penalised=penalties.penalised),
+        )
+
+    rounding = penalties.data_eps or eps(R)
+    size = norms(norms(qr.R, 0)[:, None] * penalties.free, 0)
+    # A free direction counts only if X moves along it by more than the error in the direction itself.
+    # Otherwise the constant in a B-spline basis would pass for a second intercept.
+    noise = RANK_ULPS * jnp.maximum(eps(R) * penalties.uncertainty, rounding)
+    ceiling = RANK_ULPS * rounding ** (2 / 3)
+    unit = jnp.maximum(noise, ceiling)
+    directions = divide(penalties.free, unit * size)
+    M = qr.R @ directions
+
+    # With [M; I]·T orthonormal, its top has M's left singular vectors, and the singular values s/√(1 + s²).
+    # Squaring those loses nothing near s = 1, where the rank is decided.
+    stack, T, _ = graded_basis(jnp.concatenate([M, jnp.eye(M.shape[1], dtype=M.dtype)]))
+    top = stack[: len(M)]
+    vectors = lapack.eigh(jnp.diag(~qr.alive) - top @ top.T)[1] * qr.alive[:, None]
+    u = vectors[:, : M.shape[1]]
+    images = M.T @ u
+    s = norms(images, 0)
+    above_noise = s**2 > norms((noise / unit)[:, None] * images, 0)
+    counts = above_noise & ~is_rounding(jnp.where(above_noise, ceiling * s, 0), qr.evenness * ceiling, rounding)
+    seen = jnp.cumsum(~counts) == 0
+    u, free_df = u * seen, jnp.sum(seen)
+
+    alive = jnp.arange(len(R)) < jnp.sum(qr.alive) - free_df
+    rest = jnp.roll(vectors, -free_df, axis=1) * alive
+    coefficients = Coefficients(
+        penalised=penalties.penalised, free=directions @ _least_norm(M, u, top.T @ u, T), coupling=u.T @ R
+    )
+    return StandardForm(
+        to_free=qr.to_basis @ u,
+        to_penalised=qr.to_basis @ rest,
+        free_df=free_df,
+        R=rest.T @ R,
+        alive=alive,
+        coefficients=coefficients,
+    )
+
+
+def _least_norm(M: Array, u: Array, right: Array, T: Array) -> Array:
+    """M⁺u, for left singular vectors u, from the T that orthonormalises [M; I] and `right` = (MT)ᵀu."""
+    rough = T @ right
+    # T is largest on M's null space, so its rounding must be filtered out there, and refined away elsewhere.
+    rough = divide(rough - T @ (T.T @ rough), squares(right, 0) ** 2)
+    return 2 * rough - rough @ (u.T @ (M @ rough))

@@ -1,0 +1,186 @@
+"""A smoother that applies H by solving (XᵀWX + ΣλₖSₖ)β = XᵀWy, with X centred implicitly."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jaxloo._contract.predictor import Predictor, WithCoefficients
+from jaxloo._contract.smoother import Hat, Response, Smoother
+from jaxloo._core.precision import eps
+from jaxloo._core.tree import Tree, shifted, static
+from jaxloo._inputs import Names, by_name
+from jaxloo._linalg.arithmetic import squares
+from jaxloo._models.iterative import krylov
+from jaxloo._models.iterative.operators import Function, Operator, read_operator
+from jaxloo._scores.dispatch import user_shape
+
+_KEPT_NUMBERS = 2**27  # Lanczos vectors are kept while they take no more than this
+
+
+class Prepared(Tree):
+    level: Array  # y's weighted mean, or zero
+    total: Array  # Σw(y − level)²
+    right: Array  # XᵀW(y − level)
+    lanczos: krylov.Lanczos | None
+
+
+class OperatorPredictor(WithCoefficients):
+    coef_shape: tuple[int, ...] = static()
+    dtype: Any = static()
+    column_names: Names = static()
+
+    def read(self, new: Any) -> Operator:
+        new = by_name(new, self.column_names)
+        operator, width = read_operator("new", new, self.coef_shape, self.dtype), int(np.prod(self.coef_shape))
+        if operator.shape[1] != width:
+            raise ValueError(f"new must have shape (rows, {width}), but has shape {operator.shape}.")
+        return operator
+
+    def predict(self, parameters: Any, new: Operator) -> Array:
+        coef = parameters["coef"]
+        return new.apply(coef.reshape(-1, coef.shape[-1])) + parameters["intercept"]
+
+
+class Iterative(Smoother):
+    X: Operator
+    penalties: tuple[Operator, ...] | None  # None is ridge
+    preconditioner: Partial | None
+    diagonals: Array  # (1 + k, p): of XᵀWX and the penalties, or their estimated means
+    ends: Array  # (2, k)
+    coef_shape: tuple[int, ...] = static()
+    intercept: bool = static()
+    max_iterations: int = static()
+    shares_krylov: bool = static()  # whether one Lanczos run serves every λ
+    names: Names = static()
+
+    deflates: ClassVar[bool] = False
+
+    def centre(self, block: Array) -> Array:
+        w = self.weights
+        return block - w.values @ block / w.total if self.intercept else block
+
+    def normal(self, block: Array) -> Array:
+        return self.X.transpose(self.weights.values[:, None] * self.centre(self.X.apply(block)))
+
+    def respond(self, y: Array) -> Response:
+        w, centred = self.weights.values[:, None], self.centre(self.centre(y))
+        right, run = self.X.transpose(w * centred), None
+        if self.shares_krylov:
+            keep = self.max_iterations * right.size <= _KEPT_NUMBERS
+            constant = lax.stop_gradient(self)
+            run = krylov.lanczos(
+                constant.normal, lax.stop_gradient(right), jnp.exp(constant.ends[0, 0]), self.max_iterations, keep
+            )
+        level = self.intercept * self.weights.values @ y / self.weights.total
+        return Response(
+            y=y, summary=Prepared(level=level, total=jnp.sum(w * centred**2, axis=0), right=right, lanczos=run)
+        )
+
+    def at(self, log_lam: Array) -> "IterativeHat":
+        reach = -jnp.log(eps(log_lam)) / 2
+        bounded = jnp.where(
+            log_lam < self.ends[0] - reach,
+            self.ends[0] - reach,
+            jnp.where(log_lam > self.ends[1] + reach, self.ends[1] + reach, log_lam),
+        )
+        return IterativeHat(weights=self.weights, response=self.response, solver=self, lam=jnp.exp(bounded))
+
+    def log_lam_range(self) -> tuple[Array, Array]:
+        return self.ends[0], self.ends[1]
+
+    def predictor(self) -> Predictor:
+        return OperatorPredictor(coef_shape=self.coef_shape, dtype=np.dtype(self.dtype), column_names=self.names)
+
+    @property
+    def holds_data_constant(self) -> bool:
+        return self.shares_krylov
+
+    def first_order(self, change: Self) -> Smoother:
+        moved = shifted(self, change).replace(shares_krylov=False)
+        return moved.replace(response=moved.respond(moved.response.y).replace(missing=self.response.missing))
+
+    @property
+    def scan_points(self) -> int:
+        return 48 if self.shares_krylov else 8
+
+    @property
+    def step_cost(self) -> float:
+        return float("inf")
+
+    @property
+    def footprint(self) -> int:
+        return 2**23
+
+
+class IterativeHat(Hat):
+    solver: Iterative
+    lam: Array
+
+    def _penalty(self, block: Array) -> Array:
+        if self.solver.penalties is None:
+            return self.lam[0] * block
+        return sum(lam * S.apply(block) for lam, S in zip(self.lam, self.solver.penalties, strict=True))  # type: ignore[return-value]
+
+    def _solve(self, right: Array) -> Array:
+        solver, lam = self.solver, lax.stop_gradient(self.lam)
+
+        def precondition(block: Array) -> Array:
+            if solver.preconditioner is None:
+                diagonal = lax.stop_gradient(solver.diagonals[0] + lam @ solver.diagonals[1:])
+                return block / jnp.where(diagonal > 0, diagonal, 1)[:, None]
+            given = Partial(solver.preconditioner, user_shape(solver, lam))
+            return Function(shape=(len(block),) * 2, function=given, coef_shape=solver.coef_shape).apply(block)
+
+        return krylov.solve(lambda v: solver.normal(v) + self._penalty(v), right, precondition, solver.max_iterations)
+
+    @functools.cached_property
+    def _projected(self) -> tuple[Array, Array, Array]:
+        """β in the Lanczos basis, and the penalised and plain sums of squares; NaN if not converged."""
+        prepared, lam = self.response.summary, self.lam[0]
+        x = prepared.lanczos.solve(lam)
+        penalised = prepared.total - prepared.lanczos.norm * x[0]
+        rss = penalised - lam * squares(x, 0)
+        # With residual r, the sums of squares are off by at most about r²/λ; and they are differences.
+        r = prepared.lanczos.residual(x)
+        solved = (r**2 / lam <= 1e-5 * rss) | (r <= krylov.tolerance(x) / 10 * prepared.lanczos.norm)
+        trusted = jnp.where(solved & (rss >= 1e3 * eps(x) * prepared.total), 1, jnp.nan)
+        return x * trusted, penalised * trusted, rss * trusted
+
+    @property
+    def _has_vectors(self) -> bool:
+        return self.response.summary.lanczos is not None and self.response.summary.lanczos.vectors is not None
+
+    @functools.cached_property
+    def _coef(self) -> Array:
+        prepared = self.response.summary
+        return prepared.lanczos.expand(self._projected[0]) if self._has_vectors else self._solve(prepared.right)
+
+    def residuals(self) -> Array:
+        return self.solver.centre(self.response.y - self.response.summary.level - self.solver.X.apply(self._coef))
+
+    def residuals_twice(self, smoother: Smoother) -> Array:
+        # XᵀWe = λSβ, so the residuals' own coefficients solve the same system with that on the right.
+        if self._has_vectors:
+            run = self.response.summary.lanczos
+            again = run.expand(run.solve(self.lam[0], self.lam[0] * self._projected[0]))
+        else:
+            again = self._solve(self._penalty(self._coef))
+        return self.residuals() - self.solver.centre(self.solver.X.apply(again))
+
+    def rss(self) -> Array:
+        return super().rss() if self.response.summary.lanczos is None else self._projected[2]
+
+    def penalised_rss(self) -> Array:
+        prepared = self.response.summary
+        if prepared.lanczos is not None:
+            return self._projected[1]
+        return prepared.total - jnp.sum(prepared.right * self._coef, axis=0)
+
+    def parameters(self) -> dict[str, Array]:
+        w, coef = self.weights, self._coef
+        intercept = self.response.summary.level - self.solver.intercept * w.values @ self.solver.X.apply(coef) / w.total
+        return {"coef": coef.reshape(*self.solver.coef_shape, -1), "intercept": intercept}

@@ -1,0 +1,242 @@
+"""Leverages and df estimated from fixed random vectors. docs/estimated-leverages.md has the reasoning."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxloo._contract.predictor import Predictor
+from jaxloo._contract.smoother import Hat, Response, Smoother
+from jaxloo._core.precision import eps, jit, prepare
+from jaxloo._core.tree import shifted
+from jaxloo._inputs import check_count, check_memory
+from jaxloo._inputs.weights import Weights
+from jaxloo._linalg.arithmetic import divide
+from jaxloo._linalg.factorisations import solve
+from jaxloo._linalg.tolerances import negligible
+from jaxloo._scores.dispatch import check_smoother
+
+
+class Probed(Smoother):
+    """Asks `solver` only to apply H, never for its diagonal."""
+
+    solver: Smoother  # without its weights and response, which this holds
+    probes: Response  # random signs over √w
+    shares: Any  # (probes,): ones; a score's derivative in them gives its standard error
+
+    has_cheap_leverages: ClassVar[bool] = False
+
+    @property
+    def whole_solver(self) -> Smoother:
+        return self.solver.replace(weights=self.weights, response=self.response)
+
+    def at(self, log_lam: Array) -> "ProbedHat":
+        solver = self.whole_solver
+        return ProbedHat(
+            weights=self.weights,
+            response=self.response,
+            hat=solver.at(log_lam),
+            solver=solver,
+            probes=self.probes,
+            shares=self.shares / jnp.sum(self.shares),
+        )
+
+    def log_lam_range(self) -> tuple[Array, Array]:
+        return self.whole_solver.log_lam_range()
+
+    def log_lam_floor(self) -> Array | float:
+        return self.solver.log_lam_floor()
+
+    def log_lam_core(self) -> tuple[Array, Array]:
+        return self.whole_solver.log_lam_core()
+
+    def predictor(self) -> Predictor:
+        return self.whole_solver.predictor()
+
+    def survey(self, log_lam: Array) -> Smoother:
+        return self.replace(solver=_bare(self.whole_solver.survey(log_lam)))
+
+    def quadratic(self, log_lam: Array) -> Smoother:
+        return self.replace(solver=_bare(self.whole_solver.quadratic(log_lam)))
+
+    @property
+    def holds_data_constant(self) -> bool:
+        return self.solver.holds_data_constant
+
+    def first_order(self, change: Self) -> Smoother:
+        if not jax.tree.leaves(change.replace(shares=None)):
+            return shifted(self, change)
+        solver = self.whole_solver.first_order(change.whole_solver)
+        probes = solver.respond(shifted(self.probes.y, change.probes.y))
+        shares = shifted(self.shares, change.shares)
+        return self.replace(
+            solver=_bare(solver), weights=solver.weights, response=solver.response, probes=probes, shares=shares
+        )
+
+    @property
+    def by_differences(self) -> bool:  # type: ignore[override]
+        return self.solver.by_differences
+
+    @property
+    def lam_symbol(self) -> str:  # type: ignore[override]
+        return self.solver.lam_symbol
+
+    @property
+    def scan_points(self) -> int:
+        return self.whole_solver.scan_points
+
+    @property
+    def step_cost(self) -> float:
+        # With several penalties, the solver's step is mostly its factorisation, which the probes share.
+        return self.whole_solver.step_cost * len(self.shares) * (2 if self.penalty_count == 1 else 1 / 8)
+
+    @property
+    def footprint(self) -> int:
+        return self.whole_solver.footprint + 4 * self.probes.y.size
+
+
+def _bare(solver: Smoother) -> Smoother:
+    return solver.replace(weights=None, response=None)
+
+
+class ProbedHat(Hat):
+    hat: Hat
+    solver: Smoother
+    probes: Response
+    shares: Array
+
+    def residuals(self) -> Array:
+        return self.hat.residuals()
+
+    def rss(self) -> Array:
+        return self.hat.rss()
+
+    def fitted(self) -> Array:
+        return self.hat.fitted()
+
+    def parameters(self) -> Any:
+        return self.hat.parameters()
+
+    def shared(self) -> Any:
+        return self.hat.shared()
+
+    def coefficient_weights(self) -> Array | None:
+        return self.hat.coefficient_weights()
+
+    def penalty_df(self, count: int) -> Array:
+        return super().penalty_df(count) if count == 1 else self.hat.penalty_df(count)
+
+    def df(self) -> Array:
+        return self.weights.count - self.residual_df()
+
+    def residual_df(self) -> Array:
+        on_probes = self.hat.on(self.probes)
+        plain = on_probes.penalised_rss()
+        if not self.solver.deflates:
+            return plain @ self.shares
+        n, m = self.weights.count, len(plain)
+        deflated = n - _deflated_traces(*on_probes.fitted_products(), n)
+        # Deflation helps while a few directions carry H, and hurts once its spectrum is flat.
+        rough = jnp.clip(1 - plain @ self.shares / n, 0, 1)
+        trust = (1 - rough**4) / (1 + (rough * n / m) ** 4)
+        return (plain + trust * (deflated - plain)) @ self.shares
+
+    @functools.cached_property
+    def _complements(self) -> tuple[Array, Array]:
+        """The estimate of 1 − hᵢ, and its variance."""
+        w, v, m = self.weights.values[:, None], self.probes.y, len(self.shares)
+        on_probes = self.hat.on(self.probes)
+        u = on_probes.residuals()
+        samples, squared = w * v * u, w * u * u
+        least = squared @ self.shares
+        if self.solver.symmetric:
+            # Both terms estimate ((I − H)²)ᵢᵢ. Their difference cancels the noise in rows of high leverage.
+            control = squared - w * v * on_probes.residuals_twice(self.solver)
+            others = (m * least[:, None] - squared) / (m - 1)  # leaving each probe out keeps this unbiased
+            samples += jnp.maximum(1 - others, 0) ** 2 * control
+        mean = samples @ self.shares
+        variance = (samples - mean[:, None]) ** 2 @ self.shares / (m - 1)
+        # 1 − hᵢ is at least ((I − H)²)ᵢᵢ, so a smooth floor at half of that binds only on gross errors.
+        floor = jnp.where(least > 0, least / 2, 1)
+        bounded = floor * (1 + jax.nn.softplus(12 * (mean / floor - 1)) / 12) if self.solver.symmetric else mean
+        return jnp.where((least <= negligible(mean) ** 1.3) | (bounded <= 0), 0, bounded), variance
+
+    def complements(self) -> Array:
+        return self._complements[0]
+
+    def leverages(self) -> Array:
+        return 1 - self.complements()
+
+    def loo_inflation(self) -> Array:
+        # To second order, E[1/ĉ²] = (1 + 3·var/c²)/c².
+        mean, variance = self._complements
+        return 1 + 3 * divide(variance, mean**2)[:, None]
+
+
+def _deflated_traces(VHV: Array, VHHV: Array, n: Array) -> Array:
+    """For each probe, the trace of the Nyström approximation from the others, plus its estimate of the rest."""
+    shift = eps(VHV) ** (1 / 3) * n
+    identity = jnp.eye(len(VHV), dtype=VHV.dtype)
+    P = solve(VHV + shift * identity, identity)
+    PB = P @ VHHV
+    return jnp.trace(PB) + (1 - jnp.sum(PB * P, axis=1)) / jnp.diagonal(P) - shift
+
+
+def read_probes(key: Any, probes: Any) -> int:
+    is_key = isinstance(key, jax.Array | np.ndarray) and (
+        (jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ())
+        or (key.dtype == np.uint32 and key.ndim == 1)
+    )
+    if not is_key:
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), but is {key!r}.")
+    return check_count("probes", probes, 2)
+
+
+def check_probe_memory(solver: Smoother, count: int, width: int = 0) -> None:
+    """A score holds a few arrays of rows (or `width` coefficients) by probes; deflation, of probes by probes."""
+    needed = 4 * count * (len(solver.response.y) + width + count * solver.deflates)
+    check_memory(f"probes={count}", needed, solver.dtype, "Use fewer; 64 are usually enough.", solver.response.y)
+
+
+def draw_probes(key: Array, weights: Weights, count: int) -> Array:
+    signs = jax.random.bits(key, (len(weights.values), count), jnp.uint8) & 1
+    root_w = jnp.sqrt(jnp.where(weights.counted, weights.values, jnp.inf))
+    return (2 * signs.astype(root_w.dtype) - 1) / root_w[:, None]
+
+
+def probed(solver: Smoother, probes: Response) -> Probed:
+    return Probed(
+        weights=solver.weights,
+        response=solver.response,
+        valid=solver.valid,
+        one_target=solver.one_target,
+        penalty_shape=solver.penalty_shape,
+        penalty_names=solver.penalty_names,
+        incomplete=solver.incomplete,
+        index_digest=solver.index_digest,
+        solver=_bare(solver),
+        probes=probes,
+        shares=np.ones(probes.y.shape[1], probes.y.dtype),
+    )
+
+
+def hutchinson(smoother: Smoother, *, key: Array, probes: int = 64) -> Smoother:
+    """The same smoother, with leverages and df estimated from that many random vectors.
+
+    The vectors stay fixed, so scores are smooth in λ. `loo` is corrected for their noise, and
+    `probe_error` gives what is left of it. This saves the pass for the leverages, not the factorisation.
+    """
+    check_smoother(smoother)
+    if isinstance(smoother, Probed):
+        raise TypeError("smoother already estimates its leverages; pass the exact one.")
+    smoother, count = smoother.prepared(), read_probes(key, probes)
+    check_probe_memory(smoother, count)
+    return probed(smoother, prepare(_respond_to_probes, smoother, key, count=count))
+
+
+@jit("count")
+def _respond_to_probes(smoother: Smoother, key: Array, count: int) -> Response:
+    return smoother.respond(draw_probes(key, smoother.weights, count))

@@ -1,0 +1,251 @@
+"""Regression on more rows than memory holds.
+
+One pass reduces [1, X, y] to its triangular factor. Those few rows have the same sums of squares as the
+data, so GCV and the coefficients come from an ordinary smoother on them. LOO takes a second pass.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxloo import _inputs as inputs
+from jaxloo._contract.smoother import Hat, Smoother
+from jaxloo._core.chunks import map_chunks
+from jaxloo._core.control import repair_if
+from jaxloo._core.precision import immediately, jit
+from jaxloo._core.progress import progress_bar
+from jaxloo._core.tree import static
+from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO, column_lengths
+from jaxloo._inputs.sentinels import StreamCheck
+from jaxloo._linalg.arithmetic import divide, squares
+from jaxloo._linalg.factorisations import cholesky
+from jaxloo._linalg.host import aligned
+from jaxloo._linalg.products import gram
+from jaxloo._models.dense.linear import Linear
+from jaxloo._models.dense.orthonormal import Centre
+from jaxloo._models.dense.projected import Projected, ProjectedHat
+from jaxloo._models.dense.regression import ols, penalized, ridge
+from jaxloo._scores.fitting import fit
+
+_CHUNK_NUMBERS = 2**21
+_NO_ROWS = "A streamed smoother keeps no rows. Use gcv, reml, df or fit on it, or jaxloo.stream_loo for LOO."
+
+
+class StreamedHat(ProjectedHat):
+    has_rows: ClassVar[bool] = False
+
+    def residuals(self) -> Array:
+        raise TypeError(_NO_ROWS)
+
+    def penalty_df(self, count: int) -> Array:
+        return Hat.penalty_df(self, count)
+
+    def fold_residuals(self, folds: Any) -> Any:
+        raise TypeError(_NO_ROWS)
+
+    def leverages(self) -> Array:
+        raise TypeError(_NO_ROWS)
+
+    def complements(self) -> Array:
+        raise TypeError(_NO_ROWS)
+
+
+class Streamed(Projected):
+    """Its rows are those of the triangular factor, while its counts and means are the data's."""
+
+    to_basis: Array  # from a centred row of X to its coordinates
+    mean_y: Centre
+    centred: bool = static()
+
+    has_cheap_leverages: ClassVar[bool] = False
+
+    def at(self, log_lam: Array) -> StreamedHat:
+        return StreamedHat(**vars(super().at(log_lam)))
+
+    def first_order(self, change: Any) -> Smoother:
+        raise TypeError("A streamed smoother keeps no rows, so it has no derivatives in the data.")
+
+    def respond(self, y: Array) -> Any:
+        raise TypeError(_NO_ROWS)
+
+
+def _chunks(X: Any, y: Any, weights: Any, progress: bool) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:
+    """Checked chunks of [X, y] and w, padded to one length so that nothing compiles twice, and the first piece."""
+    if y is None and (weights is not None or not isinstance(X, Iterable) or hasattr(X, "shape")):
+        raise TypeError("Pass arrays X and y, or one iterable of (X, y) or (X, y, weights) chunks.")
+    if y is not None and {len(a) for a in (X, y, weights) if a is not None} != {len(X)}:
+        raise ValueError(f"X has {len(X)} rows, and y and weights must have as many.")
+    step = 2**16
+    pieces = (
+        X
+        if y is None
+        else ([a if a is None else a[i : i + step] for a in (X, y, weights)] for i in range(0, len(X), step))
+    )
+    first, filled, seen, rows, w = None, 0, 0, np.empty((0, 0)), np.empty(0)
+    with progress_bar(progress, total=None if y is None else len(X), unit="rows") as bar:
+        for piece in pieces:
+            first = piece if first is None else first
+            part_X, part_y, part_w, lengths = _read_piece(piece, first, seen)
+            p, start = part_X.shape[1], 0
+            if seen == 0:
+                sentinels, length = StreamCheck(p, inputs.column_names(first[0])), _chunk_length(p + part_y.shape[1])
+            sentinels.note(lengths)
+            while start < len(part_X):
+                if filled == 0:
+                    rows, w = aligned((length, p + part_y.shape[1]), np.float64), np.zeros(length)
+                count = min(length - filled, len(part_X) - start)
+                source, place = slice(start, start + count), slice(filled, filled + count)
+                rows[place, :p], rows[place, p:], w[place] = part_X[source], part_y[source], part_w[source]
+                rows[place][w[place] == 0] = 0
+                start, filled, seen = start + count, (filled + count) % length, seen + count
+                if filled == 0 and w.any():
+                    sentinels.check(rows[:, :p], w, seen - length)
+                    yield rows, w, first
+            if bar is not None:
+                bar.update(len(part_X))
+    if filled and w.any():
+        rows[filled:] = 0
+        sentinels.check(rows[:, :p], w, seen - filled)
+        yield rows, w, first
+
+
+def _chunk_length(width: int) -> int:
+    length = max(_CHUNK_NUMBERS // width, 4 * width)
+    inputs.check_memory(f"Streaming {width} columns", 2 * length * width + 4 * width**2, np.float64, "Use matrix_free.")
+    return length
+
+
+def _read_piece(piece: Any, first: Any, seen: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """X, y (rows, targets), the weights, and the lengths of X's columns in the rows that count."""
+    if not isinstance(piece, tuple | list) or len(piece) not in (2, 3):
+        raise TypeError(f"Each chunk must be (X, y) or (X, y, weights), but one is a {type(piece).__name__}.")
+    X, y, weights = piece[0], piece[1], piece[2] if len(piece) == 3 else None
+    names = inputs.column_names(first[0])
+    try:
+        matrix = np.asarray(inputs.read_matrix("X", inputs.by_name(X, names)))
+        if (matrix.shape[1:], np.shape(y)[1:]) != (np.shape(first[0])[1:], np.shape(first[1])[1:]):
+            raise ValueError(f"X and y have shapes {matrix.shape} and {np.shape(y)}, unlike those of the first chunk.")
+        inputs.check_aligned({"X": X, "y": y, "weights": weights})
+        w = np.ones(len(matrix)) if weights is None else np.asarray(inputs.read_numbers("weights", weights))
+        if len(matrix) == len(y) and w.shape == (len(y),) and not w.any():
+            return matrix, np.zeros((len(y), math.prod(np.shape(y)[1:]))), w, np.zeros(matrix.shape[1])
+        y = np.asarray(inputs.read_response(y, None if weights is None else w, len(matrix))[0])
+        if not np.isfinite(lengths := column_lengths(matrix)).all():
+            inputs.check_finite("X", matrix, names, w > 0, GIVE_WEIGHT_ZERO)
+            lengths = column_lengths(matrix[w > 0])
+    except ValueError as error:
+        raise ValueError(f"In the chunk that starts at row {seen}: {error}") from None
+    return matrix, y.reshape(len(y), -1), w, lengths
+
+
+def _with_ones(rows: Array, origin: Array) -> Array:
+    return jnp.pad(rows - origin, ((0, 0), (1, 0)), constant_values=1)
+
+
+@jit()
+def _fast_factor(rows: Any, w: Any, origin: Array) -> tuple[Array, Array]:
+    upper, _, accurate = cholesky(gram(w, rows, lambda block: _with_ones(block, origin)))
+    return upper, ~accurate
+
+
+@jit()
+def _careful_factor(rows: Any, w: Any, origin: Array) -> Array:
+    return jnp.linalg.qr((jnp.sqrt(w)[:, None] * _with_ones(rows, origin))[jnp.argsort(-w)], mode="r")
+
+
+@jit()
+def _merge(first: Array, second: Array) -> Array:
+    return jnp.linalg.qr(jnp.concatenate([first, second]), mode="r")
+
+
+def stream(
+    X: Any,
+    y: Any = None,
+    *,
+    groups: Any = None,
+    penalties: Any = None,
+    weights: Any = None,
+    intercept: bool = True,
+    progress: bool = False,
+) -> Smoother:
+    """`ridge` or `penalized` from one pass over the rows, in float64 and in memory that does not depend on n.
+
+    The smoother serves `gcv`, `reml`, `df`, `path`, `tune` and `fit`, whose `.fitted` and `.residuals`
+    are None. For LOO, see `stream_loo`.
+
+    Args:
+        X, y, weights: arrays, which may be memory-mapped. Or leave out y, and give as X an iterable of
+            `(X, y)` or `(X, y, weights)` chunks of any lengths.
+        groups: as for `ridge`.
+        penalties: as for `penalized`.
+        progress: show a tqdm bar.
+    """
+    if groups is not None and penalties is not None:
+        raise ValueError("Give groups or penalties, not both.")
+    intercept, factors, count, origin = inputs.check_flag("intercept", intercept), [], 0, None
+    with immediately():
+        for number, (rows, w, first) in enumerate(_chunks(X, y, weights, progress), 1):  # noqa: B007
+            origin = rows[w.argmax()] * intercept if origin is None else origin
+            factor, delicate = _fast_factor(rows, w, origin)
+            factors.append(repair_if(delicate, lambda: _careful_factor(rows, w, origin), factor))  # noqa: B023
+            count += int(np.count_nonzero(w))
+            # Merging in pairs, as in a binary counter, keeps rounding from growing with the number of chunks.
+            for _ in range((number & -number).bit_length() - 1):
+                factors.append(_merge(factors.pop(), factors.pop()))
+        if origin is None:
+            raise ValueError("The data has no rows of positive weight; an iterator may have been used up already.")
+        while len(factors) > 1:
+            factors.append(_merge(factors.pop(), factors.pop()))
+        return _from_factor(np.asarray(factors[0]), origin, count, first, groups, penalties, intercept)
+
+
+def _from_factor(
+    R: np.ndarray, origin: np.ndarray, count: int, first: Any, groups: Any, penalties: Any, intercept: bool
+) -> Streamed:
+    p, names = np.shape(first[0])[1], inputs.column_names(first[0])
+    offset, rows = intercept * R[0, 1:] / R[0, 0], R[int(intercept) :, 1:]
+    X, y = rows[:, :p], rows[:, p:] if np.ndim(first[1]) == 2 else rows[:, p]
+    small = (
+        ridge(X, y, groups=groups, intercept=False)
+        if penalties is None
+        else penalized(X, y, penalties, intercept=False)
+    )
+    small = small.prepared()
+    assert isinstance(small, Projected) and isinstance(small.model, Linear)
+    basis, summary = small.basis, small.response.summary
+    outside_df = np.float64(max(float(basis.outside_df) + count - len(X) - intercept, 0))
+    changed = {
+        "weights": small.weights.replace(count=np.float64(count), total=R[0, 0] ** 2),
+        "response": small.response.replace(
+            summary=summary.replace(level=(origin + offset)[p:], outside_rss=summary.outside_rss * (outside_df > 0))
+        ),
+        "basis": basis.replace(free_df=basis.free_df + intercept, outside_df=outside_df),
+        "model": small.model.replace(centre=Centre(origin=origin[:p], offset=offset[:p]), names=names),  # type: ignore[arg-type]
+    }
+    to_basis = fit(ols(X, basis.whole, intercept=False)).coef
+    mean_y = Centre(origin=origin[p:], offset=offset[p:])  # type: ignore[arg-type]
+    return Streamed(**{**vars(small), **changed}, to_basis=to_basis, mean_y=mean_y, centred=intercept)
+
+
+@jit()
+def _loo_sums(smoother: Streamed, grid: Array, rows: Any, w: Any) -> Array:
+    assert isinstance(smoother.model, Linear)
+    p, q, summary = len(smoother.to_basis), smoother.basis.free.shape[1], smoother.response.summary
+    B = smoother.model.centre(rows[:, :p]) @ smoother.to_basis
+    outside = 1 - w * (smoother.centred / smoother.weights.total + squares(B, 1))
+    in_span = outside < 1e-12
+    beyond = jnp.where(
+        in_span[:, None], 0, smoother.mean_y(rows[:, p:]) - B @ jnp.concatenate([summary.z_free, summary.z])
+    )
+
+    def point(log_lam: Array) -> Array:
+        shrinkage = smoother.engine.at(log_lam)
+        complements = jnp.where(in_span, 0, outside) + w * shrinkage.removed_diagonal(B[:, q:])
+        e = beyond + B[:, q:] @ shrinkage.removed(summary.z)
+        return jnp.sum(w[:, None] * divide(e, complements[:, None], complements[:, None] > 1e-20, jnp.inf) ** 2, axis=0)
+
+    return map_chunks(point, grid, footprint=smoother.footprint + 2 * beyond.size)

@@ -1,0 +1,1 @@
+"""Everything that is computed from a model at given λ."""

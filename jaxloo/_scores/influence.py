@@ -1,0 +1,63 @@
+"""How much each row moves the fit."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloo._contract.smoother import Smoother
+from jaxloo._core.tree import Tree
+from jaxloo._linalg.arithmetic import squares
+from jaxloo._scores.dispatch import evaluate
+
+
+class Influence(Tree):
+    """Deletion diagnostics, one a row, as R defines them for least squares.
+
+    With a penalty, tr H takes the place of the number of coefficients. A row of weight zero has no
+    influence, and a row with leverage 1 has NaN.
+
+    Attributes:
+        leverage: hᵢ.
+        studentized: the residual over its standard error, with σ estimated without the row.
+        cooks_distance, dffits: the change in the fit when the row is deleted.
+    """
+
+    leverage: Array
+    studentized: Array
+    cooks_distance: Array
+    dffits: Array
+    coefficient_changes: Array | None
+
+    @property
+    def dfbetas(self) -> Array:
+        """The change in each coefficient over its standard error, (n, coefficients), intercept first."""
+        if self.coefficient_changes is None:
+            raise AttributeError("dfbetas needs a model with a design matrix, and this smoother has none.")
+        return self.coefficient_changes
+
+
+def influence(smoother: Smoother, log_lam: Any = None) -> Influence:
+    """Leverages, studentised residuals, Cook's distances, DFFITS and DFBETAS, in closed form."""
+    return evaluate(_influence, smoother, log_lam)
+
+
+def _influence(smoother: Smoother, log_lam: Array, _: None) -> Influence:
+    hat, counted = smoother.at(log_lam), smoother.weights.counted
+    w, h, complement = (
+        jnp.where(counted, a, 1)[:, None] for a in (hat.weights.values, hat.leverages(), hat.complements())
+    )
+    r, undefined = hat.loo_residuals()
+    r = jnp.where(undefined[:, None], jnp.nan, jnp.where(counted[:, None], jnp.sqrt(w) * r, 0))
+    sigma_without = jnp.sqrt((hat.rss() - complement * r**2) / (hat.residual_df() - 1))
+    Z, changes = hat.coefficient_weights(), None
+    if Z is not None:
+        Z = jnp.where(counted[:, None], jnp.sqrt(w) * Z, 0)
+        changes = (Z / jnp.sqrt(squares(Z, 0)))[:, :, None] * (r / sigma_without)[:, None]
+    by_target = {
+        "studentized": r * jnp.sqrt(complement) / sigma_without,
+        "cooks_distance": r**2 * h * hat.residual_df() / (hat.df() * hat.rss()),
+        "dffits": r * jnp.sqrt(h) / sigma_without,
+        "coefficient_changes": changes,
+    }
+    return Influence(leverage=jnp.where(counted, h[:, 0], 0), **smoother.shaped(by_target))

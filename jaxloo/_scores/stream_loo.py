@@ -1,0 +1,41 @@
+"""LOO for a streamed smoother, from a second pass over its data."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloo._contract.smoother import Smoother
+from jaxloo._core.chunks import map_chunks
+from jaxloo._core.precision import answer
+from jaxloo._models.streaming import Streamed, _chunks, _loo_sums
+from jaxloo._scores.criteria import df
+from jaxloo._scores.dispatch import read_log_lam, user_shape
+from jaxloo._scores.paths import Path
+
+
+def stream_loo(
+    smoother: Smoother, X: Any, y: Any = None, *, log_lams: Any, weights: Any = None, progress: bool = False
+) -> Path:
+    """Exact LOO at each of `log_lams`, from a second pass over the data that `stream` read."""
+    if not isinstance(smoother, Streamed):
+        raise TypeError("stream_loo needs a smoother from jaxloo.stream; for any other, use path with loo.")
+    grid = read_log_lam(smoother, log_lams, "log_lams", grid=True)
+    if grid.ndim == 3:
+        raise ValueError("log_lams must be one grid for all targets.")
+
+    def second_pass() -> Path:
+        sums, count = np.zeros(()), 0
+        for rows, w, _ in _chunks(X, y, weights, progress):
+            if rows.shape[1] != len(smoother.to_basis) + smoother.response.y.shape[1]:
+                raise ValueError("The data has other columns than those that stream read.")
+            sums, count = sums + np.asarray(_loo_sums(smoother, grid, rows, w)), count + int(np.count_nonzero(w))
+        if count != smoother.weights.count:
+            raise ValueError(
+                f"The data has {count} rows, but stream read {int(smoother.weights.count)}; pass the same again."
+            )
+        shaped = user_shape(smoother, grid)
+        dfs = map_chunks(lambda log_lam: df(smoother, log_lam), jnp.asarray(shaped), footprint=smoother.footprint)
+        return Path(log_lams=shaped, scores=smoother.shaped(sums / smoother.weights.total), df=dfs)
+
+    return answer(smoother.dtype, second_pass)

@@ -1,0 +1,73 @@
+"""The table that a tuned result prints as."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxloo._contract.smoother import Smoother
+from jaxloo._core.tree import is_concrete
+from jaxloo._scores.criteria import hat_diag
+from jaxloo._scores.dispatch import evaluate
+
+_MOST_LINES = 20
+_HIGH_LEVERAGE = 0.99
+_BOUNDS = {-1: "effectively zero", 0: "", 1: "effectively infinite"}
+
+
+def _penalty_df(smoother: Smoother, log_lam: Array, _: None) -> Array:
+    return smoother.at(log_lam).penalty_df(len(log_lam))
+
+
+def penalty_names(smoother: Smoother) -> list[str]:
+    """Names that are safe on one line of a terminal."""
+    names = smoother.penalty_names or [str(k) for k in range(smoother.penalty_count)]
+    return [name if name.isprintable() else repr(name) for name in names]
+
+
+def summarise(tuned: Any) -> str:
+    smoother = tuned.smoother
+    if not is_concrete(tuned) or np.ndim(smoother.response.y) != 2:
+        return f"<jaxloo tuned result, traced or batched: score of shape {np.shape(tuned.score)}>"
+    labels = {**_BOUNDS, -2: f"at the floor of {smoother.dtype}"}
+    ends = np.asarray(tuned.at_bound) - np.asarray(tuned.at_floor)
+    converged, lam = np.asarray(tuned.converged), np.asarray(tuned.lam)
+    score = f"{tuned.criterion_name} {np.mean(np.asarray(tuned.score)):.6g}" + (
+        "" if smoother.one_target else " (mean over targets)"
+    )
+    if converged.ndim:
+        lines = [f"{score}; converged for {converged.sum()} of {len(converged)} targets"]
+        names, lam = [f"target {j}" for j in range(len(lam))], lam.reshape(len(lam), -1)
+        bounds = [", ".join(labels[b] for b in sorted(set(np.ravel(row).tolist())) if b) for row in ends[:_MOST_LINES]]
+        dfs = np.asarray(tuned.df)
+    else:
+        state = "converged in" if converged else "NOT CONVERGED after"
+        lines = [f"{score}, df {float(tuned.df):.2f}; {state} {int(tuned.steps)} steps"]
+        if np.isnan(lam).any():
+            return lines[0]
+        names, lam, bounds = (
+            penalty_names(smoother),
+            lam.reshape(-1, 1),
+            [labels[b] for b in np.ravel(ends).tolist()],
+        )
+        dfs = np.asarray(evaluate(_penalty_df, smoother, tuned.log_lam))
+
+    table = [("" if converged.ndim else "penalty", smoother.lam_symbol, "df", "")] + [
+        (
+            name,
+            " ".join(f"{a:.4g}" for a in values[:6]) + " …" * (len(values) > 6),
+            "" if np.isnan(df) else f"{df:.2f}",
+            bound,
+        )
+        for name, values, df, bound in zip(names[:_MOST_LINES], lam, dfs, bounds, strict=False)
+    ]
+    widths = [max(len(row[i]) for row in table) for i in range(3)]
+    lines += [f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in table]
+    if len(names) > _MOST_LINES:
+        lines.append(f"… and {len(names) - _MOST_LINES} more; {np.count_nonzero(tuned.at_bound)} in all are at a bound")
+    if smoother.has_cheap_leverages and not converged.ndim:
+        rows = np.flatnonzero(np.asarray(hat_diag(smoother, tuned.log_lam)) > _HIGH_LEVERAGE)
+        if len(rows):
+            listed = ", ".join(map(str, rows[:10])) + f" and {len(rows) - 10} more" * (len(rows) > 10)
+            lines.append(f"rows with leverage above {_HIGH_LEVERAGE}: {listed}")
+    return "\n".join(lines)

@@ -6,6 +6,7 @@ This module needs the `plot` extra.
 from typing import Any
 
 import numpy as np
+from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm, CenteredNorm
 from matplotlib.ticker import MaxNLocator
@@ -22,10 +23,7 @@ from jaxloo._tuning.tune import Tuned
 
 
 def _axes(ax: Axes | None, x: Any, y: Any) -> Axes:
-    if ax is None:
-        from matplotlib import pyplot
-
-        ax = pyplot.gca()
+    ax = pyplot.gca() if ax is None else ax
     # Column names are text, even with dollar signs in them.
     ax.set_xlabel(str(x), parse_math=False)
     ax.set_ylabel(str(y), parse_math=False)

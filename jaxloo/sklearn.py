@@ -439,7 +439,8 @@ class AdditiveRegressor(RegressorMixin, BaseEstimator):
         X = self._data(X, reset=True)
         y = check_array(_target(y, sample_weight), ensure_2d=False, dtype=_FLOATS, input_name="y")
         y = column_or_1d(y, warn=True)
-        _, w = inputs.read_response(y, _weights(sample_weight, len(y), y.dtype), len(X))
+        w = _weights(sample_weight, len(y), y.dtype)
+        inputs.read_response(y, w, len(X))
         table, columns = read_table("X", X), inputs.column_names(X) or range(X.shape[1])
         terms = [self._default_term(c, table[c], w > 0) for c in columns] if self.terms is None else self.terms
         self.fit_ = _select(self, additive(X, y, terms, weights=w), y)

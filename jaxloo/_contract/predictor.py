@@ -1,27 +1,37 @@
 """The part of a fitted model that predicts."""
 
+from abc import abstractmethod
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxloo._core.precision import answer, jit, narrowed
+from jaxloo._core.small import as_small
 from jaxloo._core.tree import Tree, static
+from jaxloo._core.types import ArrayLike, PyTree
 
 
 class Predictor(Tree):
     """The part of a fitted model that depends on neither y nor λ."""
 
     fit_type: ClassVar[Any] = None  # a subclass of `Fit`, for a model that reports more
+    uses_namespace: ClassVar[bool] = False  # whether `predict` can run in NumPy too
 
-    def read(self, new: Any) -> Any:
+    @abstractmethod
+    def read(self, new: ArrayLike) -> PyTree:
         """Check what the user wants predictions at, and turn it into NumPy or JAX arrays."""
-        raise NotImplementedError
 
-    def predict(self, parameters: Any, new: Any) -> Array:
-        """(rows, targets), from `Hat.parameters` and the result of `read`."""
-        raise NotImplementedError
+    @abstractmethod
+    def predict(self, parameters: PyTree, new: PyTree) -> Array:
+        """(rows, targets), from `Solution.parameters` and the result of `read`."""
+
+    def run(self, parameters: PyTree, new: PyTree, one_target: bool) -> Array:
+        """`predict`, shaped as the user's y was: in NumPy if it can be, else compiled."""
+        if self.uses_namespace and (small := as_small((self, parameters, new))) is not None:
+            return jax.device_put(_predict(*small, one_target=one_target))
+        return _compiled_predict(self, parameters, new, one_target)
 
     def coef(self, parameters: Any) -> Array:
         raise AttributeError("This smoother has no coefficients; use .fitted or .predict.")
@@ -74,15 +84,19 @@ class Fit(Tree):
     def predict(self, new: Any, **options: Any) -> Array:
         """Predictions at new rows, given in the form that the smoother's constructor took."""
         arrays = self.predictor.read(new, **options)
-        return answer(self.df.dtype, lambda: _predict(self.predictor, self.parameters, arrays, self.one_target))
+        return answer(self.df.dtype, lambda: self.predictor.run(self.parameters, arrays, self.one_target))
 
     def __repr__(self) -> str:
         return f"<jaxloo fit: df {self.df}>"
 
 
-@jit("one_target")
-def _predict(predictor: Predictor, parameters: Any, new: Any, one_target: bool) -> Array:
-    predictor, parameters, new = narrowed((predictor, parameters, new))
+@np.errstate(all="ignore")
+def _predict(predictor: Predictor, parameters: PyTree, new: PyTree, one_target: bool) -> Array:
     if not one_target:
         return predictor.predict(parameters, new)
-    return predictor.predict(jax.tree.map(lambda a: jnp.expand_dims(a, -1), parameters), new)[:, 0]
+    return predictor.predict(jax.tree.map(lambda a: a[..., None], parameters), new)[:, 0]
+
+
+@jit("one_target")
+def _compiled_predict(predictor: Predictor, parameters: PyTree, new: PyTree, one_target: bool) -> Array:
+    return _predict(*narrowed((predictor, parameters, new)), one_target)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,7 @@ from jax.custom_batching import custom_vmap
 from jaxloo._core.platforms import by_platform
 from jaxloo._core.rows import map_blocks
 from jaxloo._core.tree import moving, shifted
-
-T = TypeVar("T")
+from jaxloo._core.types import T
 
 CHUNK_NUMBERS = 2**23  # 64 MB: enough to keep a CPU's products wide
 _CACHED_NUMBERS = 2**20

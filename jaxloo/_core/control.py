@@ -1,15 +1,13 @@
 """Control flow that costs nothing where it is not taken."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloo._core.tree import is_concrete
-
-T = TypeVar("T")
+from jaxloo._core.types import T
 
 
 def repair_if(needed: Array, repair: Callable[[], T], value: T) -> T:

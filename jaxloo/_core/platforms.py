@@ -7,8 +7,9 @@ from typing import TypeVar
 import psutil
 from jax import Array, lax
 
+from jaxloo._core.types import T
+
 S = TypeVar("S")
-T = TypeVar("T")
 
 CPU = "cpu"  # the tests name another platform here, which sends a CPU down an accelerator's branches
 

@@ -12,10 +12,10 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxloo._core.sharding import partitioned
-from jaxloo._core.tree import is_concrete
+from jaxloo._core.tree import is_concrete, is_numpy
+from jaxloo._core.types import T
 
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T")
 
 USE_FLOAT64 = (
     "Pass float64 NumPy data, or turn on JAX's x64 flag before making any JAX array: "
@@ -50,6 +50,21 @@ def jit(*static: str) -> Callable[[F], F]:
             return partitioned(lambda arrays: function(**arrays, **options), arguments)
 
         return jax.jit(full_precision(wrapped), static_argnames=static)  # type: ignore[return-value]
+
+    return decorate
+
+
+def numpy_or_jit(*static: str) -> Callable[[F], F]:
+    """`jit`, for a function that is written against `namespace`. On NumPy arrays it just runs, and compiles nothing."""
+
+    def decorate(function: F) -> F:
+        compiled, quiet = jit(*static)(function), np.errstate(all="ignore")(function)
+
+        @functools.wraps(function)
+        def wrapped(*args: Any, **options: Any) -> Any:
+            return (quiet if is_numpy((args, options)) else compiled)(*args, **options)
+
+        return wrapped  # type: ignore[return-value]
 
     return decorate
 
@@ -98,10 +113,15 @@ def _traced_stage(stage: Callable[..., T], options: tuple[Any, ...], arrays: tup
     return stage(*narrowed(arrays), **dict(options))
 
 
+def is_untransformed() -> bool:
+    """Whether the caller is outside every `jit`, `vmap` and `grad`."""
+    return bool(get_opaque_trace_state() == _UNTRANSFORMED)
+
+
 def answer(dtype: Any, compute: Callable[[], T]) -> T:
     """Run `compute` on data of this type. Where JAX would narrow float64, scope x64 and return NumPy."""
     # Scoping is safe only around the outermost transformation.
-    if dtype == np.float64 and not x64() and get_opaque_trace_state() == _UNTRANSFORMED:
+    if dtype == np.float64 and not x64() and is_untransformed():
         with jax.enable_x64(True):
             return jax.tree.map(lambda a: np.array(a)[()], compute())
     return compute()

@@ -1,6 +1,7 @@
-"""Progress bars. tqdm is imported only when one is asked for."""
+"""Progress bars. tqdm is an extra, so it is loaded only when one is asked for."""
 
 import contextlib
+import importlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -8,8 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-
-from jaxloo._inputs import check_flag
 
 # Compiled code finds its bar by number, so that a new bar compiles nothing.
 _open_bars: dict[int, Any] = {}
@@ -19,12 +18,10 @@ _numbers = itertools.count()
 @contextlib.contextmanager
 def progress_bar(wanted: bool, **options: Any) -> Iterator[Any]:
     """A tqdm bar, or None."""
-    if not check_flag("progress", wanted):
+    if not wanted:
         yield None
         return
-    from tqdm.auto import tqdm
-
-    with tqdm(**options) as bar:
+    with importlib.import_module("tqdm.auto").tqdm(**options) as bar:
         yield bar
 
 

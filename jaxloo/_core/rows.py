@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,7 @@ from jax import Array, lax
 
 from jaxloo._core.platforms import by_platform
 from jaxloo._core.sharding import on_a_mesh
-
-T = TypeVar("T")
+from jaxloo._core.types import T
 
 BLOCK_NUMBERS = 2**19  # 4 MB, which a CPU's cache holds beside the results
 _ACCELERATOR_BLOCKS = 256  # of those in one block on an accelerator, which wants few, large products

@@ -1,7 +1,9 @@
 """Immutable records that JAX can transform."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -9,7 +11,10 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxloo._core.types import PyTree
 from jaxloo._core.version import __version__
+
+_JAX_ARRAYS = (jax.Array, jax.core.Tracer)
 
 
 def static(**options: Any) -> Any:
@@ -18,7 +23,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
-class Tree:
+class Tree(abc.ABC):  # noqa: B024
     """Subclasses are frozen, keyword-only dataclasses, registered as pytrees."""
 
     def __init_subclass__(cls) -> None:
@@ -46,9 +51,21 @@ def is_concrete(tree: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_numpy(tree: PyTree) -> bool:
+    if isinstance(tree, np.ndarray):
+        return True
+    return not any(isinstance(leaf, _JAX_ARRAYS) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(tree: PyTree) -> ModuleType:
+    """NumPy if no leaf is a JAX array, else `jax.numpy`."""
+    return np if is_numpy(tree) else jax.numpy
+
+
 def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
     """`jnp.where` with a scalar condition, over two trees."""
-    return jax.tree.map(lambda a, b: jax.numpy.where(condition, a, b), chosen, otherwise)
+    xp = namespace((condition, chosen, otherwise))
+    return jax.tree.map(lambda a, b: xp.where(condition, a, b), chosen, otherwise)
 
 
 def shifted(tree: Any, change: Any) -> Any:

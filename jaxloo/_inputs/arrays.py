@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from narwhals import Series
 
 from jaxloo._core.precision import immediately
+from jaxloo._core.small import as_small
 from jaxloo._core.tree import is_concrete
 from jaxloo._inputs import times
 from jaxloo._inputs.frames import as_frame, as_series, is_categorical, place
@@ -163,13 +164,13 @@ def float_type(*data: Any, weights: Any = None) -> np.dtype:
 
 
 def own(array: Any, dtype: Any) -> Any:
-    """The array on the device in this type, in memory that the caller cannot change afterwards."""
+    """The array in this type, in memory that the caller cannot change: NumPy's if it is small, else the device's."""
     if array is None:
         return None
     if not is_concrete(array):
         return array.astype(jax.dtypes.canonicalize_dtype(dtype))
-    if isinstance(array, np.ndarray) and array.size < 2**15:
-        return np.array(array, dtype)  # `jit` moves a small array faster than `device_put` does
+    if (small := as_small(array)) is not None:
+        return np.array(small, dtype, order="C")
     with immediately():
         if isinstance(array, jax.Array):
             return array.astype(dtype)

@@ -1,20 +1,36 @@
 """The arguments that constructors and `predict` have in common."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxloo._core.precision import immediately
 from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.arrays import float_type, read_matrix, read_numbers
-from jaxloo._inputs.frames import Names, by_name, check_aligned, column_names
+from jaxloo._inputs.frames import Names, by_name, check_aligned, column_names, index_digest
 from jaxloo._inputs.limits import check_memory
 from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO, check_finite, fill_incomplete, fill_incomplete_kernels
 
 
-def read_response(y: Any, weights: Any, rows: int | None = None, beside: Any = None) -> tuple[Any, Any]:
-    """Checked y and weights (or None), for `rows` rows. `beside` is the predictor as the user gave it."""
+class Given(NamedTuple):
+    """y and the weights, checked but still in the types that they came in."""
+
+    y: Numbers
+    weights: Numbers | None
+    index_digest: np.ndarray | None
+
+
+def read_response(y: ArrayLike, weights: ArrayLike, rows: int | None = None, beside: ArrayLike = None) -> Given:
+    """Check y and the weights, which may be None.
+
+    Args:
+        y, weights: as for `jaxloo.ols`.
+        rows: how many there must be.
+        beside: the predictors as the user gave them, whose pandas index must agree with y's.
+    """
     check_aligned({"the predictors": beside, "y": y, "weights": weights})
+    index = index_digest(beside, y, weights)
     names, y = column_names(y), read_numbers("y", y)
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(f"y must have shape (rows,) or (rows, targets), but has shape {y.shape}.")
@@ -28,7 +44,7 @@ def read_response(y: Any, weights: Any, rows: int | None = None, beside: Any = N
         if weights.shape != y.shape[:1]:
             raise ValueError(f"weights must have shape {y.shape[:1]}, one a row, but has shape {weights.shape}.")
         if not is_concrete(weights):
-            return y, weights
+            return Given(y, weights, index)
         check_finite("weights", weights)
         with immediately():
             least, counted = weights.min(), weights > 0
@@ -37,7 +53,7 @@ def read_response(y: Any, weights: Any, rows: int | None = None, beside: Any = N
             if not counted.any():
                 raise ValueError("weights are all zero, which leaves no rows; at least one must be positive.")
     check_finite("y", y, names, counted, GIVE_WEIGHT_ZERO)
-    return y, weights
+    return Given(y, weights, index)
 
 
 def check_rows(y: Any, rows: int) -> None:
@@ -45,32 +61,32 @@ def check_rows(y: Any, rows: int) -> None:
         raise ValueError(f"y has {len(y)} rows but the predictors have {rows}; give one y for each row.")
 
 
-def read_design(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any, Any]:
+def read_design(X: Any, y: Any, weights: Any) -> tuple[Numbers, Given, Numbers | None]:
     """Checked X, y and weights for a dense regression, and the incomplete rows, as from `fill_incomplete`."""
     matrix = read_matrix("X", X)
     n, p = matrix.shape
     if p == 0:
         raise ValueError(f"X has shape {matrix.shape}; it needs at least one column.")
-    y, weights = read_response(y, weights, beside=X)
+    y, weights, _ = given = read_response(y, weights, beside=X)
     if is_concrete(matrix):
         needed, dtype = 2 * n * p + 4 * min(n, p) ** 2 + y.size, float_type(matrix, y, weights=weights)
         check_memory(f"Factorising X of shape {(n, p)}", needed, dtype, "Use stream or matrix_free.", matrix)
     check_rows(y, n)
     matrix, incomplete = fill_incomplete("X", matrix, weights, column_names(X))
-    return matrix, y, weights, incomplete
+    return matrix, given, incomplete
 
 
-def read_kernels(K: Any, y: Any, weights: Any) -> tuple[Any, Any, Any, Any]:
+def read_kernels(K: Any, y: Any, weights: Any) -> tuple[Numbers, Given, Numbers | None]:
     """`read_design`, for one kernel or a stack."""
     kernels = read_numbers("K", K)
     if kernels.ndim not in (2, 3) or kernels.shape[-1] != kernels.shape[-2] or 0 in kernels.shape:
         raise ValueError(f"K must have shape (n, n) or (k, n, n), but has shape {kernels.shape}.")
     n = kernels.shape[-1]
-    y, weights = read_response(y, weights, n)
+    given = read_response(y, weights, n)
     if is_concrete(kernels):
         check_kernel_memory(kernels, n, kernels.size // n**2)
-    kernels, incomplete = fill_incomplete_kernels(kernels, weights)
-    return kernels, y, weights, incomplete
+    kernels, incomplete = fill_incomplete_kernels(kernels, given.weights)
+    return kernels, given, incomplete
 
 
 def check_kernel_memory(beside: Any, rows: int, count: int = 1) -> None:

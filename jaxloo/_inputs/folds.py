@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxloo._core.chunks import map_chunks
+from jaxloo._core.small import padded_to, rounded_up
 from jaxloo._core.tree import Tree, static
-from jaxloo._inputs import check_memory
+
+_FEW = 16  # a count of folds, or a fold's size, up to this is likely the user's choice, and does not grow with n
 
 
 class Folds(Tree):
@@ -18,9 +20,22 @@ class Folds(Tree):
     labels: Any  # (n,): the fold in which each row is scored
     dropped: tuple[Any, ...]  # (folds, size): the rows left out of each fit, buffers included
     owners: tuple[Any, ...]  # (folds,): their labels
-    spans: tuple[int, ...] = static()  # the longest stretch of `Smoother.positions` that each stack covers
+    spans: tuple[int, ...] = static()  # the longest stretch of `Costs.positions` that each stack covers
     buffer: int = static()
     refits: bool = static(default=True)  # whether to refit a fold that the fit cannot resolve, or to give it NaN
+
+    def padded(self, rows: int) -> "Folds":
+        """For a padded smoother, with every size rounded up. The added rows and folds belong to nothing."""
+        n, dropped, owners = len(self.labels), [], []
+        for stack, labels in zip(self.dropped, self.owners, strict=True):
+            count, size = (length if length <= _FEW else rounded_up(length) for length in stack.shape)
+            stack = padded_to(np.where(stack == n, np.int32(rows), stack), size, rows, axis=1)
+            dropped.append(padded_to(stack, count, stack[:1]))
+            owners.append(padded_to(labels, count, -2))
+        spans = tuple(span if span <= _FEW else min(rounded_up(span), rows) for span in self.spans)
+        return self.replace(
+            labels=padded_to(self.labels, rows, -1), dropped=tuple(dropped), owners=tuple(owners), spans=spans
+        )
 
     def each(self, refit: Callable[..., tuple[Array, Array]], width: int, spans: bool = False) -> tuple[Array, Array]:
         """Gather what `refit(rows)` gives, errors (size, targets) and where they are undefined, by row.
@@ -48,19 +63,3 @@ def single_rows(n: int) -> Folds:
 def take(array: Array, rows: Array) -> Array:
     """`array[rows]`, with zeros for padding."""
     return array.at[rows].get(mode="fill", fill_value=0)
-
-
-def _with_buffer(labels: np.ndarray, buffer: int) -> tuple[np.ndarray, np.ndarray]:
-    """Every pair of a fold and a row that is left out of its fit."""
-    rows = np.argsort(labels, kind="stable")
-    owners, starts, stops = labels[rows], np.maximum(rows - buffer, 0), np.minimum(rows + buffer + 1, len(rows))
-    starts[1:] = np.where(owners[1:] == owners[:-1], np.maximum(starts[1:], stops[:-1]), starts[1:])
-    lengths = stops - starts
-    # Sorting the pairs into folds holds about eight arrays of them at once.
-    check_memory(f"buffer={buffer}", 8 * int(lengths.sum()), np.int64, "Use a shorter buffer, or fewer, longer folds.")
-    return np.repeat(owners, lengths), np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
-
-
-def _longest_span(positions: np.ndarray, dropped: np.ndarray) -> int:
-    places = positions[np.where(dropped < len(positions), dropped, dropped[:, :1])]
-    return int(np.max(np.ptp(places, axis=1))) + 1

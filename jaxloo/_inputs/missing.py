@@ -71,7 +71,7 @@ def fill_incomplete(
     """Covariates, (n,) or (n, p), that are safe to compute with, and the rows (n,) that had to be filled, or None.
 
     A missing value or a sentinel raises if its row is known to count. If that is not known until the weights
-    are, `Smoother.with_rows` makes the results NaN.
+    are, `observe` makes the results NaN.
     """
     if not is_concrete(covariates):
         return (covariates, None) if weights is None else prepare(_fill_traced, covariates)

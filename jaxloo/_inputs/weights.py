@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxloo._core.precision import jit, prepare
-from jaxloo._core.tree import Tree, static
+from jaxloo._core.precision import numpy_or_jit, prepare
+from jaxloo._core.tree import Tree, namespace, static
 from jaxloo._inputs.arrays import own
 
 
@@ -25,7 +24,7 @@ class Weights(Tree):
 
     @property
     def valid(self) -> Array:
-        return jnp.isfinite(self.total) & (self.total > 0)
+        return (self.total > 0) & (self.total < np.inf)
 
 
 def weigh(weights: Any, rows: int, dtype: Any) -> Weights:
@@ -36,8 +35,9 @@ def weigh(weights: Any, rows: int, dtype: Any) -> Weights:
     return Weights(values=own(np.ones(rows, dtype), dtype), total=count, count=count, given=False)
 
 
-@jit()
+@numpy_or_jit()
 def _summarised(weights: Array) -> Weights:
-    values = jnp.where(weights > 0, weights, 0)  # which also makes the derivative at zero zero
-    total = jnp.where(jnp.all(weights >= 0), jnp.sum(values), jnp.nan)
-    return Weights(values=values, total=total, count=jnp.sum(values > 0).astype(values.dtype), given=True)
+    xp = namespace(weights)
+    values = xp.where(weights > 0, weights, 0)  # which also makes the derivative at zero zero
+    total = xp.where(xp.all(weights >= 0), xp.sum(values), np.nan)
+    return Weights(values=values, total=total, count=xp.sum(values > 0).astype(values.dtype), given=True)

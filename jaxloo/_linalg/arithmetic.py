@@ -3,19 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxloo._core.tree import is_numpy, namespace
 
 
 def divide(numerator: Any, denominator: Array, where: Array | None = None, otherwise: float = 0.0) -> Array:
     """A quotient that is `otherwise`, with finite derivatives, where the denominator is not positive."""
     where = denominator > 0 if where is None else where
-    return jnp.where(where, numerator / jnp.where(where, denominator, 1), otherwise)
+    xp = namespace((numerator, denominator, where))
+    return xp.where(where, numerator / xp.where(where, denominator, 1), otherwise)
+
+
+def masked(array: Array, mask: Array | bool) -> Array:
+    """`array` times a mask of the same rank, or one flag. Unlike `where`, it keeps NaN."""
+    return array * namespace((array, mask)).asarray(mask, array.dtype)
 
 
 def squares(matrix: Array, axis: int | None = None) -> Array:
-    return jnp.sum(matrix * matrix, axis=axis)
+    return (matrix * matrix).sum(axis=axis)
 
 
 Reduction = tuple[Callable[[Array, Array], Array], float]  # an operation and its identity
@@ -43,10 +50,12 @@ def reduce_together(*terms: tuple[Reduction, Array]) -> list[Array]:
 
 def norms(matrix: Array, axis: int) -> Array:
     """Euclidean norms whose squares may overflow or underflow."""
-    largest = jnp.max(jnp.abs(matrix), axis=axis, keepdims=True, initial=0)
-    return jnp.squeeze(largest, axis) * jnp.sqrt(squares(divide(matrix, largest), axis))
+    largest = abs(matrix).max(axis=axis, keepdims=True, initial=0)
+    return largest.squeeze(axis) * namespace(matrix).sqrt(squares(divide(matrix, largest), axis))
 
 
 def diagonal(square: Array) -> Array:
     """As a strided slice, which unlike `jnp.diagonal` compiles to no code of its own."""
+    if is_numpy(square):
+        return square.diagonal()
     return lax.slice(square.ravel(), (0,), (square.size,), (len(square) + 1,))

@@ -16,15 +16,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo import _inputs as inputs
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.data import observe
 from jaxloo._contract.predictor import Predictor
-from jaxloo._contract.smoother import Hat, Response, Smoother, observe
+from jaxloo._contract.smoother import Hat, Smoother
 from jaxloo._core.precision import eps, jit, prepare
 from jaxloo._core.rows import map_rows
 from jaxloo._core.tree import static
 from jaxloo._inputs.axis import Axis, axis_for
 from jaxloo._inputs.float32 import check_not_flattened, not_flattened
 from jaxloo._inputs.folds import Folds
-from jaxloo._inputs.weights import Weights, weigh
+from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import divide
 from jaxloo._linalg.factorisations import eliminate
 
@@ -185,9 +187,6 @@ class LocalHat(Hat):
 class Local(Smoother):
     points: Points
 
-    by_differences: ClassVar[bool] = True
-    lam_symbol: ClassVar[str] = "bandwidth"
-    deflates: ClassVar[bool] = False
     symmetric: ClassVar[bool] = False
 
     def at(self, log_lam: Array) -> LocalHat:
@@ -205,16 +204,19 @@ class Local(Smoother):
         return self.points
 
     @property
-    def scan_points(self) -> int:
-        return 64 if len(self.points.x) <= 1000 else 24
+    def lam_symbol(self) -> str:
+        return "bandwidth"
 
     @property
-    def step_cost(self) -> float:
-        return 1000.0 * len(self.points.x) * self.points.x.size * (self.points.degree + 1)
-
-    @property
-    def footprint(self) -> int:
-        return min(4 * len(self.points.x) * self.points.x.size * (self.points.degree + 1), 2**22)
+    def costs(self) -> Costs:
+        n = len(self.points.x)
+        pairs = n * self.points.x.size * (self.points.degree + 1)
+        return Costs(
+            step=1000.0 * pairs,
+            footprint=min(4 * pairs, 2**22),
+            scan_points=64 if n <= 1000 else 24,
+            by_differences=True,
+        )
 
 
 def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) -> Smoother:
@@ -230,28 +232,23 @@ def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) ->
     if inputs.check_count("degree", degree, 0) > 2:
         raise ValueError(f"degree must be 0, 1 or 2, but is {degree}.")
     points, names = inputs.read_points("x", x), inputs.column_names(x)
-    index = inputs.index_digest(x, y, weights)
-    y, weights = inputs.read_response(y, weights, len(points), beside=x)
-    points, incomplete = inputs.fill_incomplete("x", points, weights, names)
-    dtype, axis = inputs.float_type(points, y, weights=weights), axis_for(points, weights=weights)
-    row_weights = weigh(weights, len(y), dtype)
-    check_not_flattened({"x": points, "y": y}, row_weights, names)
-    shifted, y = inputs.own(axis.distance(points), dtype), inputs.own(y, dtype)
-    response, log_w, valid = prepare(_respond, shifted, y, row_weights)
+    given = inputs.read_response(y, weights, len(points), beside=x)
+    points, incomplete = inputs.fill_incomplete("x", points, given.weights, names)
+    data, axis = observe(given, points, incomplete=incomplete), axis_for(points, weights=given.weights)
+    check_not_flattened({"x": points}, data.weights, names)
+    shifted = inputs.own(axis.distance(points), data.dtype)
+    log_w, valid = prepare(_checked, shifted, data.weights, data.valid)
     return Local(
-        weights=row_weights,
-        response=response,
-        valid=valid,
-        one_target=y.ndim == 1,
+        **vars(data.replace(valid=valid)),
         penalty_shape=points.shape[1:] if np.ndim(x) == 2 else (),
         points=Points(x=shifted, log_w=log_w, axis=axis, degree=degree, names=names),
-    ).with_rows(incomplete, index)
+    )
 
 
 @jit()
-def _respond(x: Array, y: Array, weights: Weights) -> tuple[Response, Array, Array]:
-    response, valid = observe(y, weights)
+def _checked(x: Array, weights: Weights, valid: Array) -> tuple[Array, Array]:
+    """The weights' logs, and whether x is valid too."""
     if x.dtype == jnp.float32:
-        valid &= not_flattened((x, response.y), weights)
+        valid &= not_flattened((x,), weights)
     log_w = jnp.where(weights.counted, jnp.log(jnp.where(weights.counted, weights.values, 1)), -jnp.inf)
-    return response, log_w, valid & jnp.all(jnp.isfinite(x))
+    return log_w, valid & jnp.all(jnp.isfinite(x))

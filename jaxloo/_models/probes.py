@@ -1,23 +1,25 @@
 """Leverages and df estimated from fixed random vectors. docs/estimated-leverages.md has the reasoning."""
 
 import functools
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.data import Response
 from jaxloo._contract.predictor import Predictor
-from jaxloo._contract.smoother import Hat, Response, Smoother
+from jaxloo._contract.smoother import Hat, Loss, Smoother, check_smoother
 from jaxloo._core.precision import eps, jit, prepare
 from jaxloo._core.tree import shifted
 from jaxloo._inputs import check_count, check_memory
+from jaxloo._inputs.folds import Folds
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import divide
 from jaxloo._linalg.factorisations import solve
 from jaxloo._linalg.tolerances import negligible
-from jaxloo._scores.dispatch import check_smoother
 
 
 class Probed(Smoother):
@@ -26,8 +28,6 @@ class Probed(Smoother):
     solver: Smoother  # without its weights and response, which this holds
     probes: Response  # random signs over √w
     shares: Any  # (probes,): ones; a score's derivative in them gives its standard error
-
-    has_cheap_leverages: ClassVar[bool] = False
 
     @property
     def whole_solver(self) -> Smoother:
@@ -56,11 +56,11 @@ class Probed(Smoother):
     def predictor(self) -> Predictor:
         return self.whole_solver.predictor()
 
-    def survey(self, log_lam: Array) -> Smoother:
-        return self.replace(solver=_bare(self.whole_solver.survey(log_lam)))
+    def along_axes(self, log_lam: Array) -> Smoother:
+        return self.replace(solver=_bare(self.whole_solver.along_axes(log_lam)))
 
-    def quadratic(self, log_lam: Array) -> Smoother:
-        return self.replace(solver=_bare(self.whole_solver.quadratic(log_lam)))
+    def taylor_model(self, log_lam: Array) -> Smoother:
+        return self.replace(solver=_bare(self.whole_solver.taylor_model(log_lam)))
 
     @property
     def holds_data_constant(self) -> bool:
@@ -77,25 +77,24 @@ class Probed(Smoother):
         )
 
     @property
-    def by_differences(self) -> bool:  # type: ignore[override]
-        return self.solver.by_differences
-
-    @property
-    def lam_symbol(self) -> str:  # type: ignore[override]
+    def lam_symbol(self) -> str:
         return self.solver.lam_symbol
 
     @property
-    def scan_points(self) -> int:
-        return self.whole_solver.scan_points
+    def costs(self) -> Costs:
+        exact = self.whole_solver.costs
+        return Costs(
+            # With several penalties, the solver's step is mostly its factorisation, which the probes share.
+            step=exact.step * len(self.shares) * (2 if self.penalty_count == 1 else 1 / 8),
+            footprint=exact.footprint + 4 * self.probes.y.size,
+            scan_points=exact.scan_points,
+            by_differences=exact.by_differences,
+            cheap_leverages=False,
+        )
 
-    @property
-    def step_cost(self) -> float:
-        # With several penalties, the solver's step is mostly its factorisation, which the probes share.
-        return self.whole_solver.step_cost * len(self.shares) * (2 if self.penalty_count == 1 else 1 / 8)
 
-    @property
-    def footprint(self) -> int:
-        return self.whole_solver.footprint + 4 * self.probes.y.size
+def _deflates(solver: Smoother) -> bool:
+    return solver.symmetric and solver.costs.cheap_products
 
 
 def _bare(solver: Smoother) -> Smoother:
@@ -135,7 +134,7 @@ class ProbedHat(Hat):
     def residual_df(self) -> Array:
         on_probes = self.hat.on(self.probes)
         plain = on_probes.penalised_rss()
-        if not self.solver.deflates:
+        if not _deflates(self.solver):
             return plain @ self.shares
         n, m = self.weights.count, len(plain)
         deflated = n - _deflated_traces(*on_probes.fitted_products(), n)
@@ -167,13 +166,14 @@ class ProbedHat(Hat):
     def complements(self) -> Array:
         return self._complements[0]
 
-    def leverages(self) -> Array:
-        return 1 - self.complements()
+    def loo_losses(self, loss: Loss | None) -> tuple[Array, Array]:
+        # Noise in the estimate ĉ of 1 − h inflates a squared residual: to second order, E[1/ĉ²] = (1 + 3·var/c²)/c².
+        (r, undefined), (mean, variance) = self.loo_residuals(), self._complements
+        inflation = 1 + 3 * divide(variance, mean**2)[:, None]
+        return (loss or jnp.square)(r / inflation**0.5), undefined
 
-    def loo_inflation(self) -> Array:
-        # To second order, E[1/ĉ²] = (1 + 3·var/c²)/c².
-        mean, variance = self._complements
-        return 1 + 3 * divide(variance, mean**2)[:, None]
+    def fold_residuals(self, folds: Folds) -> tuple[Array, Array]:
+        raise TypeError("fold_cv needs an exact smoother, and this one estimates its leverages.")
 
 
 def _deflated_traces(VHV: Array, VHHV: Array, n: Array) -> Array:
@@ -197,7 +197,7 @@ def read_probes(key: Any, probes: Any) -> int:
 
 def check_probe_memory(solver: Smoother, count: int, width: int = 0) -> None:
     """A score holds a few arrays of rows (or `width` coefficients) by probes; deflation, of probes by probes."""
-    needed = 4 * count * (len(solver.response.y) + width + count * solver.deflates)
+    needed = 4 * count * (len(solver.response.y) + width + count * _deflates(solver))
     check_memory(f"probes={count}", needed, solver.dtype, "Use fewer; 64 are usually enough.", solver.response.y)
 
 
@@ -209,14 +209,9 @@ def draw_probes(key: Array, weights: Weights, count: int) -> Array:
 
 def probed(solver: Smoother, probes: Response) -> Probed:
     return Probed(
-        weights=solver.weights,
-        response=solver.response,
-        valid=solver.valid,
-        one_target=solver.one_target,
+        **vars(solver.data),
         penalty_shape=solver.penalty_shape,
         penalty_names=solver.penalty_names,
-        incomplete=solver.incomplete,
-        index_digest=solver.index_digest,
         solver=_bare(solver),
         probes=probes,
         shares=np.ones(probes.y.shape[1], probes.y.dtype),

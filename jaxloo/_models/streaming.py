@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxloo import _inputs as inputs
+from jaxloo._contract.costs import Costs
 from jaxloo._contract.smoother import Hat, Smoother
 from jaxloo._core.chunks import map_chunks
 from jaxloo._core.control import repair_if
@@ -20,6 +21,7 @@ from jaxloo._core.precision import immediately, jit
 from jaxloo._core.progress import progress_bar
 from jaxloo._core.tree import static
 from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO, column_lengths
+from jaxloo._inputs.options import check_flag
 from jaxloo._inputs.sentinels import StreamCheck
 from jaxloo._linalg.arithmetic import divide, squares
 from jaxloo._linalg.factorisations import cholesky
@@ -29,7 +31,6 @@ from jaxloo._models.dense.linear import Linear
 from jaxloo._models.dense.orthonormal import Centre
 from jaxloo._models.dense.projected import Projected, ProjectedHat
 from jaxloo._models.dense.regression import ols, penalized, ridge
-from jaxloo._scores.fitting import fit
 
 _CHUNK_NUMBERS = 2**21
 _NO_ROWS = "A streamed smoother keeps no rows. Use gcv, reml, df or fit on it, or jaxloo.stream_loo for LOO."
@@ -61,7 +62,9 @@ class Streamed(Projected):
     mean_y: Centre
     centred: bool = static()
 
-    has_cheap_leverages: ClassVar[bool] = False
+    @property
+    def costs(self) -> Costs:
+        return super().costs._replace(cheap_leverages=False)
 
     def at(self, log_lam: Array) -> StreamedHat:
         return StreamedHat(**vars(super().at(log_lam)))
@@ -73,7 +76,7 @@ class Streamed(Projected):
         raise TypeError(_NO_ROWS)
 
 
-def _chunks(X: Any, y: Any, weights: Any, progress: bool) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:
+def read_chunks(X: Any, y: Any, weights: Any, progress: bool) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:
     """Checked chunks of [X, y] and w, padded to one length so that nothing compiles twice, and the first piece."""
     if y is None and (weights is not None or not isinstance(X, Iterable) or hasattr(X, "shape")):
         raise TypeError("Pass arrays X and y, or one iterable of (X, y) or (X, y, weights) chunks.")
@@ -86,7 +89,7 @@ def _chunks(X: Any, y: Any, weights: Any, progress: bool) -> Iterator[tuple[np.n
         else ([a if a is None else a[i : i + step] for a in (X, y, weights)] for i in range(0, len(X), step))
     )
     first, filled, seen, rows, w = None, 0, 0, np.empty((0, 0)), np.empty(0)
-    with progress_bar(progress, total=None if y is None else len(X), unit="rows") as bar:
+    with progress_bar(check_flag("progress", progress), total=None if y is None else len(X), unit="rows") as bar:
         for piece in pieces:
             first = piece if first is None else first
             part_X, part_y, part_w, lengths = _read_piece(piece, first, seen)
@@ -188,7 +191,7 @@ def stream(
         raise ValueError("Give groups or penalties, not both.")
     intercept, factors, count, origin = inputs.check_flag("intercept", intercept), [], 0, None
     with immediately():
-        for number, (rows, w, first) in enumerate(_chunks(X, y, weights, progress), 1):  # noqa: B007
+        for number, (rows, w, first) in enumerate(read_chunks(X, y, weights, progress), 1):  # noqa: B007
             origin = rows[w.argmax()] * intercept if origin is None else origin
             factor, delicate = _fast_factor(rows, w, origin)
             factors.append(repair_if(delicate, lambda: _careful_factor(rows, w, origin), factor))  # noqa: B023
@@ -201,6 +204,11 @@ def stream(
         while len(factors) > 1:
             factors.append(_merge(factors.pop(), factors.pop()))
         return _from_factor(np.asarray(factors[0]), origin, count, first, groups, penalties, intercept)
+
+
+@jit()
+def _coefficients(unpenalised: Smoother) -> Array:
+    return unpenalised.at(jnp.zeros(0, unpenalised.dtype)).parameters()["coef"]
 
 
 def _from_factor(
@@ -226,13 +234,13 @@ def _from_factor(
         "basis": basis.replace(free_df=basis.free_df + intercept, outside_df=outside_df),
         "model": small.model.replace(centre=Centre(origin=origin[:p], offset=offset[:p]), names=names),  # type: ignore[arg-type]
     }
-    to_basis = fit(ols(X, basis.whole, intercept=False)).coef
+    to_basis = _coefficients(ols(X, basis.whole, intercept=False))
     mean_y = Centre(origin=origin[p:], offset=offset[p:])  # type: ignore[arg-type]
     return Streamed(**{**vars(small), **changed}, to_basis=to_basis, mean_y=mean_y, centred=intercept)
 
 
 @jit()
-def _loo_sums(smoother: Streamed, grid: Array, rows: Any, w: Any) -> Array:
+def loo_sums(smoother: Streamed, grid: Array, rows: Any, w: Any) -> Array:
     assert isinstance(smoother.model, Linear)
     p, q, summary = len(smoother.to_basis), smoother.basis.free.shape[1], smoother.response.summary
     B = smoother.model.centre(rows[:, :p]) @ smoother.to_basis
@@ -248,4 +256,4 @@ def _loo_sums(smoother: Streamed, grid: Array, rows: Any, w: Any) -> Array:
         e = beyond + B[:, q:] @ shrinkage.removed(summary.z)
         return jnp.sum(w[:, None] * divide(e, complements[:, None], complements[:, None] > 1e-20, jnp.inf) ** 2, axis=0)
 
-    return map_chunks(point, grid, footprint=smoother.footprint + 2 * beyond.size)
+    return map_chunks(point, grid, footprint=smoother.costs.footprint + 2 * beyond.size)

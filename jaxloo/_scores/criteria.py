@@ -1,6 +1,5 @@
 """Leverages and cross-validation scores, for any smoother."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,21 +7,20 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxloo._contract.smoother import Hat, Smoother
+from jaxloo._contract.model import check_model
+from jaxloo._contract.smoother import Hat, Loss, Smoother
 from jaxloo._core.precision import answer, jit, narrowed
 from jaxloo._core.tree import is_concrete
 from jaxloo._inputs import read_numbers
 from jaxloo._linalg.arithmetic import divide, squares
-from jaxloo._scores.dispatch import check_smoother, evaluate, user_shape
+from jaxloo._scores.dispatch import evaluate, own_rows
 from jaxloo._scores.surrogates import Keywords, at_one_lam
-
-Loss = Callable[[Array], Array]
 
 
 @at_one_lam()
 def hat_diag(smoother: Smoother, log_lam: Any = None) -> Array:
     """The leverages hᵢ = Hᵢᵢ, one a row. A row of weight zero has leverage zero."""
-    return evaluate(_hat_diag, smoother, log_lam, direct=True)
+    return evaluate(_hat_diag, smoother, log_lam, direct=True, trim=own_rows)
 
 
 def _hat_diag(smoother: Smoother, log_lam: Array, _: None) -> Array:
@@ -45,7 +43,7 @@ def loo_residuals(smoother: Smoother, log_lam: Any = None) -> Array:
 
     It is NaN where hᵢ = 1. In a row of weight zero it is the prediction error.
     """
-    return evaluate(_loo_residuals, smoother, log_lam, direct=True)
+    return evaluate(_loo_residuals, smoother, log_lam, direct=True, trim=own_rows)
 
 
 def _loo_residuals(smoother: Smoother, log_lam: Array, _: None) -> Array:
@@ -78,15 +76,11 @@ def loo(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Ar
 def read_loss(loss: Loss | None) -> Any:
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the residuals, such as jnp.abs, but is {loss!r}.")
-    return loss if isinstance(loss, Partial) else Partial(loss or jnp.square)
-
-
-def mean_loss(smoother: Smoother, total: Array, undefined: Array) -> Array:
-    return smoother.shaped(jnp.where(undefined, jnp.inf, total / smoother.weights.total))
+    return loss if loss is None or isinstance(loss, Partial) else Partial(loss)
 
 
 def _loo(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
-    return mean_loss(smoother, *smoother.at(log_lam).loo_total(loss))
+    return smoother.shaped(smoother.at(log_lam).loo_total(loss) / smoother.weights.total)
 
 
 @at_one_lam()
@@ -160,7 +154,7 @@ def log_lam_range(smoother: Smoother) -> tuple[Array, Array]:
 
 @jit()
 def _log_lam_range(smoother: Smoother) -> tuple[Array, Array]:
-    low, high = (user_shape(smoother, end) for end in search_range(narrowed(smoother)))
+    low, high = (smoother.user_shape(end) for end in search_range(narrowed(smoother)))
     return low, high
 
 
@@ -170,6 +164,6 @@ def search_range(smoother: Smoother) -> tuple[Array, Array]:
 
 
 def check_penalised(smoother: Smoother, function: str) -> None:
-    check_smoother(smoother)
+    check_model(smoother)
     if smoother.penalty_shape is None:
         raise ValueError(f"{function} needs a smoother with a penalty, and this one has none; use ridge.")

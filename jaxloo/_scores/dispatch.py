@@ -1,34 +1,32 @@
 """From a user's call to a compiled function of one λ: shapes, float types and a λ for each target."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxloo._contract.derivatives import Function, differentiable
+from jaxloo._contract.model import Model, check_model
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import CHUNK_NUMBERS, in_chunks_under_vmap, map_chunks
-from jaxloo._core.precision import answer, jit, narrowed
+from jaxloo._core.precision import answer, is_untransformed, jit, narrowed
 from jaxloo._core.rows import BLOCK_NUMBERS
+from jaxloo._core.small import as_small, rounded_up
 from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import ArrayLike, PyTree
 from jaxloo._inputs import read_numbers
+from jaxloo._inputs.folds import Folds
 
-
-def check_smoother(smoother: Any) -> None:
-    if not isinstance(smoother, Smoother):
-        raise TypeError(
-            f"smoother must come from a constructor such as jaxloo.ridge(X, y), but is a {type(smoother).__name__}."
-        )
-    if smoother.response.y.ndim != 2:
-        raise ValueError("smoother is a batch made by vmap; call this function under vmap too.")
+M = TypeVar("M", bound=Model)
 
 
 def read_log_lam(smoother: Smoother, log_lam: Any, name: str = "log_lam", grid: bool = False) -> Any:
     """Check log λ. The result has shape (k,) or (targets, k), after a leading axis if it is a grid."""
-    check_smoother(smoother)
+    check_model(smoother)
     shape, k = smoother.penalty_shape, smoother.penalty_count
     if shape is None:
         if log_lam is not None:
@@ -52,19 +50,51 @@ def read_log_lam(smoother: Smoother, log_lam: Any, name: str = "log_lam", grid: 
     return log_lam.__array_namespace__().broadcast_to(log_lam, (*log_lam.shape[:-1], k))
 
 
-def user_shape(smoother: Smoother, array: Any) -> Any:
-    """Drop the last, penalties axis if the user's log λ has none."""
-    return None if smoother.penalty_shape is None else array[..., 0] if smoother.penalty_shape == () else array
-
-
-def evaluate(function: Function, smoother: Smoother, log_lam: Any, options: Any = None, direct: bool = False) -> Any:
+def evaluate(
+    function: Function,
+    smoother: Smoother,
+    log_lam: ArrayLike,
+    options: PyTree = None,
+    direct: bool = False,
+    trim: Callable[[PyTree, Smoother], PyTree] | None = None,
+) -> PyTree:
     """Call `function(smoother, log_lam, options)`, which expects one λ of shape (k,), as a public function.
 
-    `direct` is as for `Smoother.prepared`.
+    Args:
+        direct: as for `Model.prepared`.
+        trim: cuts the padding from results in NumPy, given the smoother without it. A score needs none.
     """
     log_lam = read_log_lam(smoother, log_lam)
     smoother = smoother.prepared(log_lam, direct and log_lam.ndim == 1)
-    return answer(smoother.dtype, lambda: _evaluate(function, smoother, log_lam, options))
+    padded, options = with_padding(smoother, options, log_lam)
+
+    def compute() -> PyTree:
+        results = _evaluate(function, padded, log_lam, options)
+        if padded is smoother or trim is None:
+            return results
+        return jax.device_put(trim(jax.tree.map(np.asarray, results), smoother))
+
+    return answer(smoother.dtype, compute)
+
+
+def own_rows(results: PyTree, smoother: Model) -> PyTree:
+    """A `trim` for results that all have a leading axis of rows."""
+    return jax.tree.map(lambda a: a[: len(smoother.response.y)], results)
+
+
+def with_padding(smoother: M, options: PyTree, others: PyTree = None) -> tuple[M, PyTree]:
+    """The smoother and the options, padded if the call is eager and small. A user's loss sees the rows as they are."""
+    special = jax.tree.leaves(options, is_leaf=lambda option: isinstance(option, Partial | Folds))
+    if not (is_untransformed() and is_concrete(others)) or any(isinstance(option, Partial) for option in special):
+        return smoother, options
+    rows = rounded_up(len(smoother.response.y))
+    if (small := as_small((smoother, options))) is None or (padded := small[0].padded(rows)) is small[0]:
+        return smoother, options
+    return padded, jax.tree.map(
+        lambda option: option.padded(rows) if isinstance(option, Folds) else option,
+        small[1],
+        is_leaf=lambda option: isinstance(option, Folds),
+    )
 
 
 @jit("function")
@@ -78,7 +108,7 @@ def _evaluate(function: Function, smoother: Smoother, log_lam: Array, options: A
 
     if log_lam.ndim == 1:
         return one(smoother, log_lam)
-    results = map_targets(one, smoother, log_lam, footprint=smoother.footprint)
+    results = map_targets(one, smoother, log_lam, footprint=smoother.costs.footprint)
     return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), results)
 
 
@@ -94,8 +124,8 @@ def map_targets(function: Callable[..., Any], smoother: Smoother, *each: Any, fo
 
 def map_grid(function: Callable[[Array], Any], smoother: Smoother, log_lams: Array, extra: int) -> Any:
     """`function` at each point of a grid. It holds `extra` numbers beyond a fit's."""
-    footprint = smoother.footprint + smoother.response.y.size + extra
-    least = BLOCK_NUMBERS if smoother.by_products else CHUNK_NUMBERS
+    footprint = smoother.costs.footprint + smoother.response.y.size + extra
+    least = BLOCK_NUMBERS if smoother.costs.by_products else CHUNK_NUMBERS
     # Beside large data, chunks can grow with it, which keeps their products wide.
     budget = max(least, max(leaf.size for leaf in jax.tree.leaves(smoother)) // 2)
     return in_chunks_under_vmap(

@@ -6,16 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxloo._contract.smoother import Smoother
+from jaxloo._contract.smoother import Loss, Smoother, check_smoother
 from jaxloo._core.grouping import padded_groups
 from jaxloo._core.rows import weighted_total
 from jaxloo._core.tree import is_concrete
-from jaxloo._inputs.folds import Folds, _longest_span, _with_buffer
+from jaxloo._inputs.folds import Folds
 from jaxloo._inputs.frames import check_index
 from jaxloo._inputs.labels import read_labels
+from jaxloo._inputs.limits import check_memory
 from jaxloo._inputs.options import check_count
-from jaxloo._scores.criteria import Loss, mean_loss, read_loss
-from jaxloo._scores.dispatch import check_smoother, evaluate
+from jaxloo._scores.criteria import read_loss
+from jaxloo._scores.dispatch import evaluate
 from jaxloo._scores.surrogates import Keywords, at_one_lam
 
 
@@ -33,8 +34,9 @@ def read_folds(smoother: Smoother, folds: Any, buffer: Any) -> Folds:
         raise ValueError("folds has one label, which leaves nothing to fit on; give at least two.")
     owners, rows = _with_buffer(labels, min(buffer, n))
     dropped = padded_groups(owners, rows, n)
-    positions = smoother.positions()
-    spans = [n if positions is None else _longest_span(positions, stack) for _, stack in dropped]
+    positions = smoother.costs.positions
+    unordered = positions is None or not is_concrete(positions)
+    spans = [n if unordered else _longest_span(np.asarray(positions), stack) for _, stack in dropped]
     return Folds(
         labels=labels,
         dropped=tuple(stack for _, stack in dropped),
@@ -58,7 +60,7 @@ def _fold_keywords(smoother: Smoother, keywords: Keywords) -> Keywords:
 
 def _may_spare_refits(smoother: Smoother, folds: Folds) -> bool:
     """Refits are slow to compile and seldom needed, which a trial on concrete data can show."""
-    return folds.refits and smoother.refits_folds and is_concrete((smoother.valid, folds))
+    return folds.refits and smoother.costs.refits_folds and is_concrete((smoother.valid, folds))
 
 
 @at_one_lam(_fold_keywords)
@@ -85,8 +87,25 @@ def fold_cv(
     return evaluate(_fold_cv, smoother, log_lam, (folds, loss))
 
 
-def _fold_cv(smoother: Smoother, log_lam: Array, options: tuple[Folds, Loss]) -> Array:
+def _fold_cv(smoother: Smoother, log_lam: Array, options: tuple[Folds, Loss | None]) -> Array:
     folds, loss = options
     errors, undefined = smoother.at(log_lam).fold_residuals(folds)
     w = smoother.weights
-    return mean_loss(smoother, weighted_total(w.values, loss(errors)), jnp.any(undefined & w.counted))
+    score = weighted_total(w.values, (loss or jnp.square)(errors)) / w.total
+    return smoother.shaped(jnp.where(jnp.any(undefined & w.counted), jnp.inf, score))
+
+
+def _with_buffer(labels: np.ndarray, buffer: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every pair of a fold and a row that is left out of its fit."""
+    rows = np.argsort(labels, kind="stable")
+    owners, starts, stops = labels[rows], np.maximum(rows - buffer, 0), np.minimum(rows + buffer + 1, len(rows))
+    starts[1:] = np.where(owners[1:] == owners[:-1], np.maximum(starts[1:], stops[:-1]), starts[1:])
+    lengths = stops - starts
+    # Sorting the pairs into folds holds about eight arrays of them at once.
+    check_memory(f"buffer={buffer}", 8 * int(lengths.sum()), np.int64, "Use a shorter buffer, or fewer, longer folds.")
+    return np.repeat(owners, lengths), np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
+
+
+def _longest_span(positions: np.ndarray, dropped: np.ndarray) -> int:
+    places = positions[np.where(dropped < len(positions), dropped, dropped[:, :1])]
+    return int(np.max(np.ptp(places, axis=1))) + 1

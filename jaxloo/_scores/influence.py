@@ -8,7 +8,7 @@ from jax import Array
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.tree import Tree
 from jaxloo._linalg.arithmetic import squares
-from jaxloo._scores.dispatch import evaluate
+from jaxloo._scores.dispatch import evaluate, own_rows
 
 
 class Influence(Tree):
@@ -39,7 +39,7 @@ class Influence(Tree):
 
 def influence(smoother: Smoother, log_lam: Any = None) -> Influence:
     """Leverages, studentised residuals, Cook's distances, DFFITS and DFBETAS, in closed form."""
-    return evaluate(_influence, smoother, log_lam)
+    return evaluate(_influence, smoother, log_lam, trim=own_rows)
 
 
 def _influence(smoother: Smoother, log_lam: Array, _: None) -> Influence:

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import PyTreeDef
+from jax.tree_util import Partial, PyTreeDef
 
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.tree import Tree, is_concrete, static
-from jaxloo._scores.dispatch import user_shape
+from jaxloo._inputs.folds import Folds
+from jaxloo._scores.criteria import read_loss
 from jaxloo._scores.surrogates import Keywords, declaration_of, offering
 
 Criterion = Callable[..., Array]
@@ -54,7 +55,7 @@ class Objective(Tree):
 
     def __call__(self, smoother: Smoother, log_lam: Array, stand_in: Smoother | None = None) -> Array:
         """The score at `log_lam`, of shape (k,) or (targets, k). A `stand_in` must be right there."""
-        log_lam = user_shape(smoother, log_lam)
+        log_lam = smoother.user_shape(log_lam)
         with offering(smoother, log_lam, stand_in or smoother):
             score = self.criterion(smoother, log_lam, **self.keywords)
         if jnp.shape(score) not in [(), smoother.response.y.shape[1:]]:
@@ -69,9 +70,11 @@ def read_objective(smoother: Smoother, criterion: Criterion, keywords: Keywords)
     keywords = {**bound, **keywords}
     if declaration := declaration_of(criterion):
         keywords = declaration.read_keywords(smoother, keywords)
+        if "loss" in keywords:
+            keywords = {**keywords, "loss": read_loss(keywords["loss"])}
     elif "folds" in keywords and is_concrete(keywords["folds"]):
         keywords["folds"] = _labels(keywords["folds"])  # they set shapes
-    leaves, structure = jax.tree.flatten(keywords)
+    leaves, structure = jax.tree.flatten(keywords, is_leaf=lambda leaf: isinstance(leaf, Folds | Partial))
     return Objective(
         numbers=[leaf if _is_numeric(leaf) else None for leaf in leaves],
         constants=tuple(None if _is_numeric(leaf) else _constant(leaf) for leaf in leaves),
@@ -88,7 +91,7 @@ def _unbound(criterion: Criterion) -> tuple[Criterion, Keywords]:
 
 
 def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, float | np.floating | Array) or (
+    return isinstance(leaf, float | np.floating | Array | Folds | Partial) or (
         isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
     )
 

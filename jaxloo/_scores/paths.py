@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxloo._contract.smoother import Smoother
+from jaxloo._contract.smoother import Loss, Smoother
 from jaxloo._core.precision import answer, jit, narrowed
 from jaxloo._core.tree import Tree, is_concrete
-from jaxloo._scores.criteria import Loss, check_penalised, df, gcv, loo, loo_error
-from jaxloo._scores.dispatch import map_grid, read_log_lam, user_shape
+from jaxloo._scores.criteria import check_penalised, df, gcv, loo, loo_error
+from jaxloo._scores.dispatch import map_grid, read_log_lam, with_padding
 from jaxloo._scores.objective import Criterion, Objective, read_objective
 
 
@@ -28,21 +28,21 @@ def path(smoother: Smoother, log_lams: Any, criterion: Criterion = gcv, **keywor
     log_lams = read_log_lam(smoother, log_lams, "log_lams", grid=True)
     objective = read_objective(smoother, criterion, keywords)
     smoother = smoother.prepared(log_lams if objective.built_in else None)  # a user's criterion may look at any λ
-    scores = smoother.loo_along(log_lams) if criterion is loo and keywords in ({}, {"loss": None}) else None
-    return answer(smoother.dtype, lambda: _path(smoother, log_lams, objective, scores))
+    if objective.built_in:
+        smoother, objective = with_padding(smoother, objective, log_lams)
+    return answer(smoother.dtype, lambda: _path(smoother, log_lams, objective))
 
 
 @jit()
-def _path(smoother: Smoother, log_lams: Array, objective: Objective, known: Array | None) -> Path:
-    smoother, objective, known = narrowed((smoother, objective, known))
+def _path(smoother: Smoother, log_lams: Array, objective: Objective) -> Path:
+    smoother, objective = narrowed((smoother, objective))
     log_lams = log_lams.astype(smoother.dtype)
 
-    def point(log_lam: Array) -> tuple[Array | None, Array]:
-        return objective(smoother, log_lam) if known is None else None, df(smoother, user_shape(smoother, log_lam))
+    def point(log_lam: Array) -> tuple[Array, Array]:
+        return objective(smoother, log_lam), df(smoother, smoother.user_shape(log_lam))
 
     scores, dfs = map_grid(point, smoother, log_lams, objective.footprint)
-    scores = scores if known is None else jnp.where(smoother.valid, known, jnp.nan)
-    return Path(log_lams=user_shape(smoother, log_lams), scores=scores, df=dfs)
+    return Path(log_lams=smoother.user_shape(log_lams), scores=scores, df=dfs)
 
 
 def one_standard_error(smoother: Smoother, log_lams: Any, loss: Loss | None = None) -> Array:

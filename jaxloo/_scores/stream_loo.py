@@ -8,9 +8,9 @@ import numpy as np
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import map_chunks
 from jaxloo._core.precision import answer
-from jaxloo._models.streaming import Streamed, _chunks, _loo_sums
+from jaxloo._models.streaming import Streamed, loo_sums, read_chunks
 from jaxloo._scores.criteria import df
-from jaxloo._scores.dispatch import read_log_lam, user_shape
+from jaxloo._scores.dispatch import read_log_lam
 from jaxloo._scores.paths import Path
 
 
@@ -26,16 +26,16 @@ def stream_loo(
 
     def second_pass() -> Path:
         sums, count = np.zeros(()), 0
-        for rows, w, _ in _chunks(X, y, weights, progress):
+        for rows, w, _ in read_chunks(X, y, weights, progress):
             if rows.shape[1] != len(smoother.to_basis) + smoother.response.y.shape[1]:
                 raise ValueError("The data has other columns than those that stream read.")
-            sums, count = sums + np.asarray(_loo_sums(smoother, grid, rows, w)), count + int(np.count_nonzero(w))
+            sums, count = sums + np.asarray(loo_sums(smoother, grid, rows, w)), count + int(np.count_nonzero(w))
         if count != smoother.weights.count:
             raise ValueError(
                 f"The data has {count} rows, but stream read {int(smoother.weights.count)}; pass the same again."
             )
-        shaped = user_shape(smoother, grid)
-        dfs = map_chunks(lambda log_lam: df(smoother, log_lam), jnp.asarray(shaped), footprint=smoother.footprint)
+        shaped = smoother.user_shape(grid)
+        dfs = map_chunks(lambda log_lam: df(smoother, log_lam), jnp.asarray(shaped), footprint=smoother.costs.footprint)
         return Path(log_lams=shaped, scores=smoother.shaped(sums / smoother.weights.total), df=dfs)
 
     return answer(smoother.dtype, second_pass)

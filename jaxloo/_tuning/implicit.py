@@ -24,7 +24,7 @@ Inputs = tuple[Smoother, Objective]
 def _score(inputs: Inputs, x: Array, near: Array | None = None) -> Array:
     """The mean score. With `near`, only its value, gradient and Hessian at that point are right."""
     smoother, objective = inputs
-    return jnp.mean(objective(smoother, x, None if near is None else smoother.quadratic(near)))
+    return jnp.mean(objective(smoother, x, None if near is None else smoother.taylor_model(near)))
 
 
 def at_optimum(smoother: Smoother, objective: Objective, x: Array, free: Array) -> Array:
@@ -48,7 +48,7 @@ def _at_optimum_jvp(exact: Score, nearby: Score, primals: Any, tangents: Any) ->
     _, gradient, hessian = derivatives(
         lambda moved: nearby(closed_over_nearby, (smoother, objective), moved, x),
         x,
-        None if objective.built_in else smoother.footprint,
+        None if objective.built_in else smoother.costs.footprint,
     )
     scale = divide(1.0, jnp.sqrt(jnp.abs(jnp.diagonal(hessian))), free & (jnp.diagonal(hessian) != 0))
     values, vectors = lapack.eigh(lax.stop_gradient(scale[:, None] * hessian * scale))

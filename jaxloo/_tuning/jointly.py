@@ -14,6 +14,7 @@ from jaxloo._contract.smoother import Smoother
 from jaxloo._core.precision import answer, cast, jit, narrowed
 from jaxloo._core.progress import step_counter
 from jaxloo._inputs import read_numbers
+from jaxloo._inputs.options import check_flag
 from jaxloo._scores.criteria import check_penalised, gcv, search_range
 from jaxloo._scores.dispatch import read_log_lam
 from jaxloo._scores.objective import Criterion, Objective, criterion_name, read_objective
@@ -62,7 +63,7 @@ def tune_jointly(
     init = None if init is None else read_log_lam(smoother, init, "init")
     if np.ndim(init) == 2:
         raise ValueError("init must be one log_lam for all targets; tune_jointly minimises their mean score.")
-    with step_counter(progress) as bar:
+    with step_counter(check_flag("progress", progress)) as bar:
         settings = read_settings(smoother, objective, optimizer or _LBFGS, max_steps, history, bar)
         results = answer(smoother.dtype, lambda: _tune_jointly(smoother, params, objective, init, settings, build))
     return TunedJointly(**results, criterion_name=criterion_name(criterion))

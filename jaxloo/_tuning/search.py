@@ -34,13 +34,15 @@ class Search(NamedTuple):
         return score if self.settings.offset is None else score - self.settings.offset
 
     def descend(self, start: Array, earlier: Descent, wanted: Array | bool = True) -> Descent:
-        footprint = None if self.objective.built_in else self.smoother.footprint
+        footprint = None if self.objective.built_in else self.smoother.costs.footprint
 
         def second_order(x: Array) -> tuple[Array, Array, Array]:
             # Three values share their passes over large data, which forward derivatives do not.
-            if len(x) == 1 and (self.smoother.by_differences or (self.settings.thrifty and x.dtype == np.float64)):
-                return differences(self.score, x, self.smoother.footprint)
-            return derivatives(functools.partial(self.score, stand_in=self.smoother.quadratic(x)), x, footprint)
+            if len(x) == 1 and (
+                self.smoother.costs.by_differences or (self.settings.thrifty and x.dtype == np.float64)
+            ):
+                return differences(self.score, x, self.smoother.costs.footprint)
+            return derivatives(functools.partial(self.score, stand_in=self.smoother.taylor_model(x)), x, footprint)
 
         return descend(self.score, second_order, start, self.box, earlier, self.settings, wanted)
 
@@ -80,7 +82,7 @@ def _offset(search: Search) -> Array:
 def one_penalty(search: Search) -> Descent:
     """Scan the whole range, then descend from each local minimum that could be the lowest."""
     low, high = search.box
-    most, survey = search.smoother.scan_points, search.smoother.survey((low + high) / 2)
+    most, survey = search.smoother.costs.scan_points, search.smoother.along_axes((low + high) / 2)
     if search.settings.thrifty:
         grid, count = coarse_grid(search.box, search.core, most)
         blank = jnp.full(most, jnp.inf, low.dtype)
@@ -141,7 +143,7 @@ def many_penalties(search: Search) -> Descent:
     Where the scans promise nothing, a small problem goes on to try higher basins and scattered starts.
     """
     (low, high), k = search.box, len(search.box[0])
-    affordable = int(min(2e8 / search.smoother.step_cost, _MOST_RESTARTS))
+    affordable = int(min(2e8 / search.smoother.costs.step, _MOST_RESTARTS))
     levels = np.linspace(0, 1, min(8 * affordable, 24)) if affordable else np.linspace(0.4, 0.7, 3)
     diagonal = low + levels[:, None].astype(low.dtype) * (high - low)
     scores = search.scan(search.smoother, diagonal)
@@ -150,13 +152,13 @@ def many_penalties(search: Search) -> Descent:
     inner = low + 0.2 * (high - low), high - 0.2 * (high - low)
     common = jnp.clip(diagonal[chosen], *inner)
 
-    grid = jnp.linspace(low, high, min(search.smoother.scan_points, 48 if k <= 100 else 16), dtype=low.dtype).T
+    grid = jnp.linspace(low, high, min(search.smoother.costs.scan_points, 48 if k <= 100 else 16), dtype=low.dtype).T
     spacing, axes = grid[:, 1] - grid[:, 0], jnp.arange(k)
 
     def basins(point: Point, anywhere: Array) -> tuple[Array, Array]:
         """For each penalty, the lowest minimum along its axis, other than the point's own, and the score there."""
         moved = jnp.where(axes[:, None, None] == axes, grid[:, :, None], point.x)
-        scores = search.scan(search.smoother.survey(point.x), moved)
+        scores = search.scan(search.smoother.along_axes(point.x), moved)
         elsewhere = jnp.abs(grid - point.x[:, None]) > spacing[:, None]
         distinct = jnp.abs(scores - point.score) > max(1e-7, 64 * eps(low)) * jnp.abs(point.score)
         places, _ = parabola_vertices(grid, scores)

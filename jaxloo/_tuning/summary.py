@@ -65,7 +65,7 @@ def summarise(tuned: Any) -> str:
     lines += [f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in table]
     if len(names) > _MOST_LINES:
         lines.append(f"… and {len(names) - _MOST_LINES} more; {np.count_nonzero(tuned.at_bound)} in all are at a bound")
-    if smoother.has_cheap_leverages and not converged.ndim:
+    if smoother.costs.cheap_leverages and not converged.ndim:
         rows = np.flatnonzero(np.asarray(hat_diag(smoother, tuned.log_lam)) > _HIGH_LEVERAGE)
         if len(rows):
             listed = ", ".join(map(str, rows[:10])) + f" and {len(rows) - 10} more" * (len(rows) > 10)

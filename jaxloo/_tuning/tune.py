@@ -1,6 +1,5 @@
 """`tune`, and what it returns."""
 
-import functools
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jaxloo._core.progress import step_counter
 from jaxloo._core.tree import Tree, static
 from jaxloo._inputs import check_count, check_flag
 from jaxloo._scores.criteria import check_penalised, df, gcv, search_range
-from jaxloo._scores.dispatch import map_targets, read_log_lam, user_shape
+from jaxloo._scores.dispatch import map_targets, read_log_lam
 from jaxloo._scores.fitting import fit
 from jaxloo._scores.objective import Criterion, Objective, criterion_name, read_objective
 from jaxloo._tuning.descent import Box, Descent, History, Settings
@@ -97,7 +96,7 @@ def tune(
         init = read_log_lam(smoother, init, "init")
         if init.ndim == 2 and not per_target:
             raise ValueError("init gives each target its own start, which needs per_target=True.")
-    with step_counter(progress) as bar:
+    with step_counter(check_flag("progress", progress)) as bar:
         settings = read_settings(smoother, objective, optimizer or NEWTON, max_steps, history, bar)
         results = answer(smoother.dtype, lambda: _tune(smoother, objective, init, settings, per_target))
     return Tuned(**results, smoother=smoother, criterion_name=criterion_name(criterion))
@@ -109,7 +108,7 @@ def read_settings(
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"optimizer must be an optax optimiser such as optax.adam(0.1), but is {optimizer!r}.")
     max_steps, history = check_count("max_steps", max_steps, 1), check_flag("history", history)
-    cost = smoother.step_cost * (smoother.fold_cost if "folds" in objective.keywords else 1)
+    cost = smoother.costs.step * (smoother.costs.fold_factor if "folds" in objective.keywords else 1)
     return Settings(optimizer=optimizer, max_steps=max_steps, history=history, bar=bar, thrifty=cost > 1e9)
 
 
@@ -127,7 +126,7 @@ def _tune(
     if not per_target:
         return one(smoother, init)
     starts = None if init is None else jnp.broadcast_to(init, (smoother.response.y.shape[1], smoother.penalty_count))
-    results = map_targets(one, smoother, starts, footprint=8 * smoother.footprint)
+    results = map_targets(one, smoother, starts, footprint=8 * smoother.costs.footprint)
     if settings.history:
         results["history"] = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 1), results["history"])
     return results
@@ -149,7 +148,7 @@ def report(smoother: Smoother, objective: Objective, found: Descent, box: Box, i
     cut_short = jnp.any(at_floor) & (smoother.dtype == jnp.float32)
     if implicit:
         log_lam = at_optimum(smoother, objective, log_lam, at_bound == 0)
-    shaped = functools.partial(user_shape, smoother)
+    shaped = smoother.user_shape
     return {
         "log_lam": shaped(log_lam),
         "lam": shaped(jnp.exp(log_lam)),

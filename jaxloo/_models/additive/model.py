@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxloo import _inputs as inputs
+from jaxloo._contract.data import observe
 from jaxloo._contract.predictor import Fit, Predictor
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.precision import answer, jit, narrowed, prepare
 from jaxloo._core.tree import is_concrete, static
 from jaxloo._inputs.axis import Axis, read_covariate
 from jaxloo._inputs.float32 import check_not_flattened
-from jaxloo._inputs.weights import Weights, weigh
+from jaxloo._inputs.weights import Weights
 from jaxloo._models.additive.design import Columns, Design, Layout, Levels, design_for, key, lay_out, size_of
 from jaxloo._models.additive.table import check_not_measured, read_factor, read_table, select_columns
 from jaxloo._models.additive.terms import Factor, Smooth, Term
@@ -180,10 +181,11 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
     terms = _read_terms(terms)
     numeric, categorical = _columns_used(terms)
     table = select_columns("data", read_table("data", data), numeric + categorical)
-    given = {**{f"column {c!r}": values for c, values in table.items()}, "y": y, "weights": weights}
-    inputs.check_aligned(given)
-    n, index = len(next(iter(table.values()))), inputs.index_digest(*given.values())
-    y, weights = inputs.read_response(y, weights, n)
+    arguments = {**{f"column {c!r}": values for c, values in table.items()}, "y": y, "weights": weights}
+    inputs.check_aligned(arguments)
+    given = inputs.read_response(y, weights, len(next(iter(table.values()))))
+    given = given._replace(index_digest=inputs.index_digest(*arguments.values()))
+    y, weights, _ = given
 
     read = {key(c): read_covariate(f"Column {c!r}", table[c], weights) for c in numeric}
     listed, levels, codes = {term.column: term.levels for term in terms if isinstance(term, Factor)}, {}, {}
@@ -204,10 +206,10 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
 
     _check_memory(terms, levels, y)
     layouts, penalty_list, penalty_names = lay_out(terms, levels)
-    width, dtype = layouts[-1].stop, inputs.float_type(*(c.given for c in read.values()), y, weights=weights)
-    if width == 0:
+    if (width := layouts[-1].stop) == 0:
         raise ValueError("terms holds only factors with one level, which leaves nothing to fit.")
-    row_weights = weigh(weights, n, dtype)
+    observed = observe(given, *(c.given for c in read.values()), incomplete=incomplete, others=codes)
+    row_weights, dtype = observed.weights, observed.dtype
     check_not_flattened({f"Column {name}": covariate.given for name, covariate in read.items()}, row_weights)
     columns = columns.replace(numbers={name: inputs.own(x, dtype) for name, x in columns.numbers.items()})
     axes = {name: covariate.axis for name, covariate in read.items()}
@@ -217,7 +219,7 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
 
     blocks, shape = read_penalties(penalty_list, width, None) if penalty_list else ((), ())
     penalties = analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1))
-    smoother = regression(X, y, weights, True, penalties, (), shape if blocks else None, None, dtype)
+    smoother = regression(X, observed, True, penalties, (), shape if blocks else None, None, penalty_names)
     assert isinstance(smoother, Projected) and isinstance(smoother.model, Linear)
     predictor = AdditivePredictor(
         design=design,
@@ -231,8 +233,7 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
     spans = [np.arange(width, dtype=np.int32)[penalty.columns] for penalty in penalty_list] or [np.arange(0)]
     supports = np.repeat(np.arange(len(spans), dtype=np.int32), list(map(len, spans))), np.concatenate(spans)
     model = Additive(**{**vars(smoother.model), "supports": supports}, terms=predictor)
-    smoother = smoother.replace(model=model, penalty_names=penalty_names)
-    return smoother.with_rows(incomplete, index)
+    return smoother.replace(model=model)
 
 
 def _any_of(masks: list[Any]) -> Any:

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloo._contract.smoother import RANGE_MARGIN, Response
+from jaxloo._contract.data import Response
+from jaxloo._contract.model import RANGE_MARGIN
 from jaxloo._core.control import repair_if
 from jaxloo._core.precision import eps, jit
 from jaxloo._core.rows import map_rows, pick

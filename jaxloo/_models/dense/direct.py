@@ -79,7 +79,7 @@ def _valued(exact: Array, plain: Array) -> Array:
 _valued.defjvp(lambda primals, tangents: (_valued(*primals), tangents[1]))
 
 
-class Solution(Tree):
+class DirectSolution(Tree):
     """In weighted rows. What is not used is not compiled."""
 
     residuals: Array
@@ -90,7 +90,7 @@ class Solution(Tree):
     cancellation: Array  # (targets,): the squared size of the terms that cancel in the residuals
 
 
-def _primal(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
+def _primal(A: Array, q: Array | None, y: Array, root: Array) -> DirectSolution:
     n, p = A.shape
     blocks, root = ([A], root) if q is None else ([A, q], lax.pad(root, A.dtype.type(_LEAST_ROOT), [(0, 1, 0)]))
     # The error of squaring has random signs, so it averages out where there are many rows for each column.
@@ -107,7 +107,7 @@ def _primal(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
 
 
 @jit()
-def _to_all_digits(W: Array, A: Array, y: Array, z: Array, root: Array, done: Array) -> Solution:
+def _to_all_digits(W: Array, A: Array, y: Array, z: Array, root: Array, done: Array) -> DirectSolution:
     (n, p), lengths = A.shape, squares(W, 1)
     # A second projection removes the rounding of the first, which is relative to y and not to the residuals.
     e = lax.pad(y, y.dtype.type(0), [(0, len(root), 0), (0, 0, 0)]) - W @ z
@@ -117,7 +117,7 @@ def _to_all_digits(W: Array, A: Array, y: Array, z: Array, root: Array, done: Ar
     inflation, cancellation = reduce_together(
         (MAX, jnp.broadcast_to(inflations, coef.shape)), (SUM, columns * coef * coef)
     )
-    return Solution(
+    return DirectSolution(
         residuals=e[:n],
         complements=_exact_complements(W, lengths, n),
         leverages=lengths[:n],
@@ -142,7 +142,7 @@ def _exact_complements(W: Array, leverages: Array, n: int) -> Array:
     return lax.while_loop(lambda state: state[1] >= 0, one_row, (1 - leverages[:n], np.int32(n - 1)))[0]
 
 
-def _dual(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
+def _dual(A: Array, q: Array | None, y: Array, root: Array) -> DirectSolution:
     # Each column is rescaled so that the least λ serves them all.
     (n, p), least = A.shape, lax.stop_gradient(jnp.min(root))
     top = (least / root)[:, None] * A.T
@@ -162,7 +162,7 @@ def _dual(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
 
     coef, unexplained = coef_of(y), jnp.maximum(1 - squares(W[:p], 1), eps(W))
     inflation = jnp.max(squares(top, 1) * unexplained) * jnp.max(lengths * (squares(A, 1) > 0))
-    return Solution(
+    return DirectSolution(
         residuals=e,
         complements=least**2 * lengths,
         leverages=1 - least**2 * lengths,
@@ -173,7 +173,7 @@ def _dual(A: Array, q: Array | None, y: Array, root: Array) -> Solution:
 
 
 @jit()
-def _loo_trust(found: Solution, count: Array) -> Array:
+def _loo_trust(found: DirectSolution, count: Array) -> Array:
     """1 or NaN for each target. Rounding moves each eᵢ about alike, and the score in proportion to rᵢ/(1 − hᵢ)."""
     e, inverse = found.residuals, 1 / jnp.maximum(found.complements, _UNRESOLVED)[:, None]
     r2 = lax.square(e * inverse)
@@ -206,7 +206,7 @@ class DirectHat(Hat):
         return rows - mean_of(rows, self.weights) if self.intercept else rows
 
     @functools.cached_property
-    def _solution(self) -> Solution:
+    def _solution(self) -> DirectSolution:
         (n, p), log_lam, q = self.X.shape, self.log_lam, lax.rsqrt(self.weights.total)
         A, y, q = self._centred(self.X), self.response.y, lax.full((n, 1), q)
         if self.weights.given:

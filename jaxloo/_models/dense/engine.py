@@ -64,10 +64,10 @@ class Engine(Tree):
         """`high`, or a closer bound."""
         return self.high
 
-    def survey(self, log_lam: Array) -> "Engine":
+    def along_axes(self, log_lam: Array) -> "Engine":
         return self
 
-    def quadratic(self, log_lam: Array) -> "Engine":
+    def taylor_model(self, log_lam: Array) -> "Engine":
         return self
 
     def footprint(self, rows: int) -> int:

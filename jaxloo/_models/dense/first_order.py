@@ -10,8 +10,9 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloo._contract.data import Response
 from jaxloo._contract.predictor import Predictor
-from jaxloo._contract.smoother import Hat, Response, Smoother
+from jaxloo._contract.smoother import Hat, Loss, Smoother
 from jaxloo._core.tree import shifted
 from jaxloo._inputs.folds import take
 from jaxloo._linalg.factorisations import solve
@@ -39,6 +40,9 @@ class FirstOrder(Smoother):
 
     def respond(self, y: Array) -> Response:
         return self.exact.respond(y)
+
+    def log_lam_range(self) -> tuple[Array, Array]:
+        return self.exact.log_lam_range()
 
     def predictor(self) -> Predictor:
         return self.exact.predictor()
@@ -95,7 +99,7 @@ class FirstOrderHat(ProjectedHat):
     def residual_df(self) -> Array:
         return self.exact.residual_df() - jnp.sum(self._change_of_leverages())
 
-    def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+    def loo_total(self, loss: Loss | None) -> Array:
         return Hat.loo_total(self, loss)
 
     def rss(self) -> Array:

@@ -8,24 +8,25 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo import _inputs as inputs
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.data import Data, observe
 from jaxloo._contract.predictor import WithCoefficients
-from jaxloo._contract.smoother import Response, Smoother, observe
+from jaxloo._contract.smoother import Smoother
 from jaxloo._core.control import repair_if
 from jaxloo._core.precision import cast, eps, jit, prepare
 from jaxloo._core.tree import Tree, is_concrete, static
-from jaxloo._inputs.float32 import check_not_flattened
-from jaxloo._inputs.weights import Weights, weigh
+from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import divide, norms, squares
 from jaxloo._linalg.host import stage
 from jaxloo._linalg.svd import finished, svd_by_eigh
 from jaxloo._linalg.tolerances import negligible
-from jaxloo._models.dense.basis import Basis, spanned_by
+from jaxloo._models.dense.basis import Basis, Projection, spanned_by
 from jaxloo._models.dense.dual import decompose, graded_eigh
 from jaxloo._models.dense.engine import Engine
 from jaxloo._models.dense.first_order import FirstOrderHat
 from jaxloo._models.dense.floor import Floor
 from jaxloo._models.dense.penalties import Owners, owners_of
-from jaxloo._models.dense.projected import Model, Projected, ProjectedHat
+from jaxloo._models.dense.projected import Parametrisation, Projected, ProjectedHat
 from jaxloo._models.dense.reduced import reduced
 from jaxloo._models.dense.spectral import Filter, spectral
 
@@ -54,7 +55,7 @@ class KernelPredictor(WithCoefficients):
         return jnp.sum(terms.reshape(-1, *terms.shape[-2:]), axis=0) + parameters["intercept"]
 
 
-class Kernels(Model):
+class Kernels(Parametrisation):
     K: Array  # (n, n) or (k, n, n)
 
     def predictor(self) -> KernelPredictor:
@@ -95,8 +96,8 @@ class Kernels(Model):
 
 class KernelSmoother(Projected):
     @property
-    def scan_points(self) -> int:
-        return 64
+    def costs(self) -> Costs:
+        return super().costs._replace(scan_points=64)
 
 
 class Decomposition(Tree):
@@ -116,39 +117,32 @@ def kernel_ridge(K: Any, y: Any, *, weights: Any = None, intercept: bool = False
         K: a symmetric, positive semi-definite kernel (n, n), which may be singular, or k of them.
         y, weights, intercept: as for `ols`.
     """
-    intercept, index = inputs.check_flag("intercept", intercept), inputs.index_digest(y, weights)
-    kernels, y, weights, incomplete = inputs.read_kernels(K, y, weights)
-    n, shape = kernels.shape[-1], kernels.shape[:-2]
-    dtype = inputs.float_type(kernels, y, weights=weights)
+    intercept = inputs.check_flag("intercept", intercept)
+    kernels, given, incomplete = inputs.read_kernels(K, y, weights)
+    data = observe(given, kernels, incomplete=incomplete)
+    n, shape, dtype = kernels.shape[-1], kernels.shape[:-2], data.dtype
     given_eps = eps(kernels) if jnp.issubdtype(kernels.dtype, jnp.floating) else 2.0**-52
-    kernels, y = inputs.own(kernels, dtype), inputs.own(y, dtype)
-    row_weights = weigh(weights, n, dtype)
-    check_not_flattened({"y": y}, row_weights)
+    kernels = inputs.own(kernels, dtype)
 
     count = (shape or (1,))[0]
     owners = owners_of(np.repeat(np.arange(count), n), count)
-    found = prepare(_decompose, kernels, row_weights, owners, intercept=intercept)
-    response, floor, faults = prepare(
-        _respond, kernels, y, row_weights, found, intercept=intercept, given_eps=given_eps
-    )
+    found = prepare(_decompose, kernels, data.weights, owners, intercept=intercept)
+    summary, floor, faults = prepare(_respond, kernels, data, found, intercept=intercept, given_eps=given_eps)
     if is_concrete(faults) and faults["asymmetric"]:
         raise ValueError("K is not symmetric; pass the kernel between the training rows and themselves.")
     if is_concrete(faults) and faults["indefinite"]:
         raise ValueError("K is not positive semi-definite, so it is not a kernel; check its formula.")
     if dtype != found.ratio.dtype == np.float64:
-        found, response, floor = (prepare(cast, part, dtype=dtype) for part in (found, response, floor))
+        found, summary, floor = (prepare(cast, part, dtype=dtype) for part in (found, summary, floor))
     return KernelSmoother(
-        weights=row_weights,
-        response=response,
-        valid=faults["none"],
-        one_target=y.ndim == 1,
+        **vars(data.with_summary(summary, faults["none"])),
         penalty_shape=shape,
         basis=found.basis,
         engine=found.engine,
         model=Kernels(K=kernels),
         intercept=intercept,
         floor=floor,
-    ).with_rows(incomplete, index)
+    )
 
 
 def _decompose(K: Array, weights: Weights, owners: Owners, intercept: bool) -> Decomposition:
@@ -243,14 +237,14 @@ def _floor(K: Array, weights: Weights, found: Decomposition, noise: float) -> Fl
 
 @jit("intercept", "given_eps")
 def _respond(
-    K: Array, y: Array, weights: Weights, found: Decomposition, intercept: bool, given_eps: float
-) -> tuple[Response, Floor, dict[str, Array]]:
-    response, observed = observe(y, weights)
+    K: Array, data: Data, found: Decomposition, intercept: bool, given_eps: float
+) -> tuple[Projection, Floor, dict[str, Array]]:
+    response, weights = data.response, data.weights
     summary = found.basis.project(*cast(lax.stop_gradient((response.y, weights)), found.ratio.dtype), intercept).summary
     noise = max(given_eps, eps(found.ratio))
     K = lax.stop_gradient(K)
     floor = _floor(K, lax.stop_gradient(weights), found, noise)
     asymmetric = jnp.any(jnp.max(jnp.abs(K - K.mT), (-2, -1)) > noise**0.55 * jnp.max(jnp.abs(K), (-2, -1)))
     indefinite = jnp.any(found.ratio < -(noise**0.55))
-    none = observed & jnp.all(jnp.isfinite(K)) & ~asymmetric & ~indefinite
-    return response.replace(summary=summary), floor, {"asymmetric": asymmetric, "indefinite": indefinite, "none": none}
+    none = data.valid & jnp.all(jnp.isfinite(K)) & ~asymmetric & ~indefinite
+    return summary, floor, {"asymmetric": asymmetric, "indefinite": indefinite, "none": none}

@@ -16,7 +16,7 @@ from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.dense.first_order import FirstOrderHat
 from jaxloo._models.dense.orthonormal import Centre
 from jaxloo._models.dense.penalties import Blocks
-from jaxloo._models.dense.projected import Model, ProjectedHat
+from jaxloo._models.dense.projected import Parametrisation, ProjectedHat
 from jaxloo._models.dense.refit import Refit
 from jaxloo._models.dense.standard_form import Coefficients
 
@@ -45,7 +45,7 @@ def linear_parameters(coef: Array, level: Array, spread: Array, centre: Centre) 
     return {"coef": coef, "level": level, "intercept": level - (centre.origin + centre.offset) @ coef, "spread": spread}
 
 
-class Linear(Model):
+class Linear(Parametrisation):
     """Below, X is centred, M = (XᵀWX + the penalties)⁻¹ and Z = XM, so that β = ZᵀWy."""
 
     X: Array

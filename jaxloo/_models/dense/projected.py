@@ -1,38 +1,35 @@
 """The smoother that a basis and an engine make together."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.data import Response
+from jaxloo._contract.model import RANGE_MARGIN
 from jaxloo._contract.predictor import Predictor
-from jaxloo._contract.smoother import RANGE_MARGIN, Hat, Response, Smoother
-from jaxloo._core.precision import eps, jit, prepare
+from jaxloo._contract.smoother import Hat, Loss, Smoother
+from jaxloo._core.precision import eps, jit
 from jaxloo._core.rows import sum_rows, weighted_total
 from jaxloo._core.tree import Tree, static
 from jaxloo._inputs.folds import Folds, single_rows, take
 from jaxloo._inputs.weights import Weights
-from jaxloo._linalg import host
 from jaxloo._linalg.arithmetic import divide, squares
 from jaxloo._linalg.tolerances import tolerance
 from jaxloo._models.dense.basis import Basis, Projection
 from jaxloo._models.dense.blocks import Block, solve_block
 from jaxloo._models.dense.engine import Engine, Shrinkage, combine
 from jaxloo._models.dense.floor import Floor
-from jaxloo._models.dense.many_targets import squared_totals
-from jaxloo._models.dense.spectral import Spectral
 
-_LEAST_RANK = 128  # below these, products are not what a grid of LOO scores spends its time on
-_LEAST_TARGETS = 8
 _SWAMPED = 1e-3  # a LOO residual's relative rounding, beyond which it is NaN
 _DOUBTFUL_ROW = 1e-9  # the same, beyond which a literal refit is worth its cost
 _SOLVED, _DOUBTFUL, _FAILED, _UNDEFINED = range(4)  # verdicts on a fold
 
 
-class Model(Tree):
+class Parametrisation(Tree):
     """The data behind a basis, and how coordinates in the basis become predictions."""
 
     def predictor(self) -> Predictor:
@@ -72,7 +69,7 @@ class ProjectedHat(Hat):
     """I − H is the identity outside the basis, zero on its free part, and N on its penalised part."""
 
     basis: Basis
-    model: Model
+    model: Parametrisation
     shrinkage: Shrinkage
     log_lam: Array
     intercept: bool = static()
@@ -113,9 +110,9 @@ class ProjectedHat(Hat):
         doubtful &= ~jnp.any(jnp.isnan(self.complements()))
         return self.model.refitted(self, single_rows(len(r)), r, undefined, doubtful)
 
-    def loo_total(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+    def loo_total(self, loss: Loss | None) -> Array:
         # A user's loss may look at all the rows at once.
-        if getattr(loss, "func", None) is not jnp.square or self.refits_rows:
+        if loss is not None or self.refits_rows:
             return super().loo_total(loss)
         basis, removed = self.basis, self.shrinkage.removed(self.projection.z)
 
@@ -123,12 +120,11 @@ class ProjectedHat(Hat):
             block = basis.replace(penalised=penalised, outside=outside, pinned=pinned)
             hat = self.replace(basis=block, weights=self.weights.replace(values=w))
             r, undefined = hat._left_out(y_outside + combine(penalised, removed), _SWAMPED)
-            return weighted_total(w, jnp.where(undefined[:, None], jnp.inf, loss(r)))
+            return weighted_total(w, jnp.where(undefined[:, None], jnp.inf, jnp.square(r)))
 
         rows = (self.weights.values, basis.penalised, basis.outside, basis.pinned, self.projection.outside)
         # Blocks keep the products in cache. With several penalties, a Hessian would compute each block twice.
-        total = sum_rows(of_rows, *rows) if self.shrinkage.diagonal else of_rows(*rows)
-        return total, total == jnp.inf
+        return sum_rows(of_rows, *rows) if self.shrinkage.diagonal else of_rows(*rows)
 
     def df(self) -> Array:
         return self.basis.free_df + self.shrinkage.kept_trace()
@@ -207,12 +203,10 @@ class ProjectedHat(Hat):
 class Projected(Smoother):
     basis: Basis
     engine: Engine
-    model: Model
+    model: Parametrisation
     floor: Floor | None = None
     intercept: bool = static()
     refits_rows: bool = static(default=False)  # whether LOO refits literally the rows that the basis cannot resolve
-
-    by_products: ClassVar[bool] = True
 
     def prepared(self, log_lams: Any = None, direct: bool = False) -> Smoother:
         if self.floor is not None and np.ndim(log_lams) == 1:
@@ -251,24 +245,11 @@ class Projected(Smoother):
     def respond(self, y: Array) -> Response:
         return self.basis.project(y, self.weights, self.intercept)
 
-    def loo_along(self, log_lams: Any) -> np.ndarray | None:
-        U, projection = self.basis.penalised, self.response.summary
-        large = host.holds(U, self, log_lams) or host.holds(self.response.y, self, log_lams)
-        many = U.shape[1] >= _LEAST_RANK and self.response.y.shape[1] >= _LEAST_TARGETS
-        if not (large and many and isinstance(self.engine, Spectral) and log_lams.ndim == 2) or self.refits_rows:
-            return None
-        scores, (basis, z, outside) = [], map(np.asarray, (U, projection.z, projection.outside))
-        # Mixing costs more as the points grow in number, and their scales must not outgrow U.
-        for part in np.array_split(log_lams, -(-4 * len(log_lams) // U.shape[1])):
-            F, scales, undefined = map(np.asarray, prepare(_loo_terms, self, part))
-            scores.append(np.where(undefined[:, None], np.inf, squared_totals(basis, z, outside, F, scales)))
-        return np.concatenate(scores)
+    def along_axes(self, log_lam: Array) -> Smoother:
+        return self.replace(engine=self.engine.along_axes(log_lam))
 
-    def survey(self, log_lam: Array) -> Smoother:
-        return self.replace(engine=self.engine.survey(log_lam))
-
-    def quadratic(self, log_lam: Array) -> Smoother:
-        return self.replace(engine=self.engine.quadratic(log_lam))
+    def taylor_model(self, log_lam: Array) -> Smoother:
+        return self.replace(engine=self.engine.taylor_model(log_lam))
 
     @property
     def holds_data_constant(self) -> bool:
@@ -280,23 +261,15 @@ class Projected(Smoother):
         return first_order(self, change)
 
     @property
-    def refits_folds(self) -> bool:
-        return bool(self.model.can_refit(False))
-
-    @property
-    def step_cost(self) -> float:
-        n, r = self.basis.penalised.shape
-        return (
-            4.0 * r * (self.engine.footprint(0) + n * (r / 2 if self.penalty_count > 1 else self.response.y.shape[1]))
+    def costs(self) -> Costs:
+        (n, r), targets, several = self.basis.penalised.shape, self.response.y.shape[1], self.penalty_count > 1
+        return Costs(
+            step=4.0 * r * (self.engine.footprint(0) + n * (r / 2 if several else targets)),
+            footprint=self.engine.footprint(len(self.response.y)),
+            fold_factor=1 + self.basis.width / targets if self.penalty_count == 1 else 1,
+            by_products=True,
+            refits_folds=bool(self.model.can_refit(False)),
         )
-
-    @property
-    def fold_cost(self) -> float:
-        return 1 + self.basis.width / self.response.y.shape[1] if self.penalty_count == 1 else 1
-
-    @property
-    def footprint(self) -> int:
-        return self.engine.footprint(len(self.response.y))
 
 
 def _least_resolved(basis: Basis) -> Array:
@@ -314,16 +287,3 @@ def is_dominated(basis: Basis, engine: Engine, weights: Weights) -> Array:
     """Whether some row's 1 − h is too small for the basis, at the λ that begins to shrink the weakest direction."""
     complements = basis.outside + weights.values * engine.at(engine.low).removed_diagonal(basis.penalised)
     return jnp.min(complements, where=~basis.pinned, initial=1) < _least_resolved(basis)
-
-
-@jit()
-def _loo_terms(smoother: Projected, log_lams: Array) -> tuple[Array, Array, Array]:
-    """At each λ: λ/(s² + λ), each squared residual's share of the score, and whether that is undefined."""
-
-    def one(log_lam: Array) -> tuple[Array, Array, Array]:
-        hat, w = smoother.at(log_lam), smoother.weights
-        divisors, undefined = hat.loo_divisors()
-        removing = hat.shrinkage.removed(jnp.ones_like(hat.projection.z[:, :1]))
-        return removing[:, 0], w.values / w.total / divisors[:, 0] ** 2, jnp.any(undefined)
-
-    return jax.vmap(one)(log_lams)

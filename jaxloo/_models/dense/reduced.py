@@ -118,12 +118,12 @@ class Reduced(Engine):
         nothing = jnp.zeros((0, self.stack.bottom.shape[1]), log_lam.dtype)
         return -2 * orthonormalised(self.stack.replace(top=nothing, top_gram=nothing.T @ nothing), log_scale).log_det_T
 
-    def survey(self, log_lam: Array) -> Engine:
+    def along_axes(self, log_lam: Array) -> Engine:
         from jaxloo._models.dense.nearby import along_axes
 
         return along_axes(self, log_lam)
 
-    def quadratic(self, log_lam: Array) -> Engine:
+    def taylor_model(self, log_lam: Array) -> Engine:
         from jaxloo._models.dense.nearby import second_order
 
         return second_order(self, log_lam)

@@ -15,16 +15,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo._contract.predictor import Predictor
-from jaxloo._contract.smoother import Response, Smoother, observe
+from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import in_chunks_under_vmap
 from jaxloo._core.control import repair_if
 from jaxloo._core.precision import cast, jit, prepare
 from jaxloo._core.tree import is_concrete, static
 from jaxloo._inputs import Names
-from jaxloo._inputs.float32 import check_not_flattened, narrowing_noise, not_flattened
+from jaxloo._inputs.float32 import check_not_flattened, narrowing_noise
 from jaxloo._inputs.sentinels import plainly_holds_sentinel
 from jaxloo._inputs.weights import Weights
 from jaxloo._models.dense import wide
+from jaxloo._models.dense.basis import Projection
 from jaxloo._models.dense.direct import DirectHat, direct_centre
 from jaxloo._models.dense.factorise import Factorisation, factorise, is_wide_ridge, refine_wide, rough_wide
 from jaxloo._models.dense.floor import Floor, hiding
@@ -62,19 +63,12 @@ class Regression(Smoother):
             intercept=self.intercept,
         )
 
+    def log_lam_range(self) -> tuple[Array, Array]:
+        return self.prepared().log_lam_range()
+
     def predictor(self) -> Predictor:
         centre = direct_centre(self.X, self.weights, self.intercept)
         return LinearPredictor(centre=centre, column_names=self.names, made_in_float64=False)
-
-
-def observed(data: Regression) -> Regression:
-    response, valid = _observe(data.response.y, data.weights)
-    return data.replace(response=response, valid=data.valid & valid)
-
-
-def _observe(y: Array, weights: Weights) -> tuple[Response, Array]:
-    response, valid = observe(y, weights)
-    return response, weights.valid & not_flattened((response.y,), weights) if y.dtype == jnp.float32 else valid
 
 
 class Provisional(Projected):
@@ -167,12 +161,12 @@ def _under_a_trace(
 
 def _projected(data: Regression, found: Factorisation, floor: Floor | None = None) -> Projected:
     y, penalties = data.response.y, data.penalties
-    response, valid, suspect = prepare(_respond, y, data.weights, found, data.valid, intercept=data.intercept)
+    checks = data.valid, penalties.valid
+    summary, valid, suspect = prepare(_respond, y, data.weights, found, checks, intercept=data.intercept)
     # Refits are slow to compile, so a traced smoother does without, and gives NaN where it would need them.
     dominated = is_concrete(suspect) and suspect and prepare(is_dominated, found.basis, found.engine, data.weights)
-    response = response.replace(y=y) if response.y is None else response
     if data.X.dtype == np.float32 and found.condition.dtype != np.float32:
-        found, response = (prepare(cast, part, dtype=np.float32) for part in (found, response))
+        found, summary = (prepare(cast, part, dtype=np.float32) for part in (found, summary))
     model = Linear(
         made_in_float64=data.X.dtype == np.float64,
         supports=data.supports,
@@ -184,11 +178,10 @@ def _projected(data: Regression, found: Factorisation, floor: Floor | None = Non
         coefficients=found.coefficients,
         names=data.names,
     )
-    missing = response.missing if data.response.missing is None else data.response.missing
-    common: dict[str, Any] = {field.name: getattr(data, field.name) for field in dataclasses.fields(Smoother)}
-    common |= {"response": response.replace(missing=missing), "valid": valid}
     return Projected(
-        **common,
+        **vars(data.data.with_summary(summary, valid)),
+        penalty_shape=data.penalty_shape,
+        penalty_names=data.penalty_names,
         basis=found.basis,
         engine=found.engine,
         model=model,
@@ -200,12 +193,11 @@ def _projected(data: Regression, found: Factorisation, floor: Floor | None = Non
 
 @jit("intercept")
 def _respond(
-    y: Array, weights: Weights, found: Factorisation, valid: Array, intercept: bool
-) -> tuple[Response, Array, Array]:
-    response, observed = _observe(y, weights)
-    constant = cast(lax.stop_gradient((response.y, weights)), found.condition.dtype)
+    y: Array, weights: Weights, found: Factorisation, checks: tuple[Array, Array], intercept: bool
+) -> tuple[Projection, Array, Array]:
+    constant = cast(lax.stop_gradient((y, weights)), found.condition.dtype)
     summary = found.basis.project(*constant, intercept).summary
-    valid = valid & observed & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.all(jnp.isfinite(found.centre.offset))
-    # Returning y unchanged would copy it, and with many targets it is the largest array of all.
-    response = response.replace(summary=summary, y=None if y.ndim == 2 and not weights.given else response.y)
-    return response, valid, may_be_dominated(found.basis, found.engine)
+    valid = (
+        checks[0] & checks[1] & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.all(jnp.isfinite(found.centre.offset))
+    )
+    return summary, valid, may_be_dominated(found.basis, found.engine)

@@ -9,11 +9,11 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxloo import _inputs as inputs
-from jaxloo._contract.smoother import RANGE_MARGIN, Response, Smoother, observe
+from jaxloo._contract.data import Data, Response, observe
+from jaxloo._contract.model import RANGE_MARGIN
+from jaxloo._contract.smoother import Smoother
 from jaxloo._core.precision import eps, jit, prepare
 from jaxloo._core.tree import is_concrete
-from jaxloo._inputs.float32 import check_not_flattened
-from jaxloo._inputs.weights import Weights, weigh
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.iterative.operators import Operator, entries, read_design, read_operator
 from jaxloo._models.iterative.solver import Iterative
@@ -49,13 +49,12 @@ def matrix_free(
             definite. The default divides by the diagonal.
         max_iterations: for each solve.
     """
-    count, given = read_probes(key, probes), entries("X", X)
-    index = inputs.index_digest(X, y, weights)
-    y, weights = inputs.read_response(y, weights, beside=X)
-    dtype = inputs.float_type(*([] if given is None else [given]), y, weights=weights)
-    shape = tuple(np.atleast_1d(len(y) if coef_shape is None else coef_shape).tolist())
-    operator, incomplete = read_design(X, weights, len(y), shape, dtype)
-    shape = shape if given is None or coef_shape is not None else operator.shape[1:]
+    count, values = read_probes(key, probes), entries("X", X)
+    given, covariates = inputs.read_response(y, weights, beside=X), [] if values is None else [values]
+    dtype, n = inputs.float_type(*covariates, given.y, weights=given.weights), len(given.y)
+    shape = tuple(np.atleast_1d(n if coef_shape is None else coef_shape).tolist())
+    operator, incomplete = read_design(X, given.weights, n, shape, dtype)
+    shape = shape if values is None or coef_shape is not None else operator.shape[1:]
     if operator.shape[1] != np.prod(shape):
         raise ValueError(f"X has shape {operator.shape}, but the coefficients have shape {shape}.")
 
@@ -72,8 +71,7 @@ def matrix_free(
     if preconditioner is not None and not callable(preconditioner):
         raise TypeError(f"preconditioner must be a function (lam, v), but is {preconditioner!r}.")
 
-    row_weights = weigh(weights, len(y), dtype)
-    check_not_flattened({"y": y}, row_weights)
+    data = observe(given, *covariates, incomplete=incomplete, others=(operator, listed))
     options = {
         "coef_shape": shape,
         "intercept": inputs.check_flag("intercept", intercept),
@@ -81,14 +79,14 @@ def matrix_free(
         "penalty_shape": (len(penalties),) if several else (),
         "names": inputs.column_names(X),
     }
-    arrays = (operator, listed, preconditioner and Partial(preconditioner), inputs.own(y, dtype), row_weights)
+    arrays = (operator, listed, preconditioner and Partial(preconditioner), data)
     solver, faults = prepare(_solver, *arrays, **options)
     for fault, found in faults.items() if is_concrete(faults) else ():
         if found:
             raise ValueError(fault)
     check_probe_memory(solver, count, operator.shape[1])
     response, on_probes = prepare(_respond, solver, key, count=count)
-    return probed(solver.replace(response=response), on_probes).with_rows(incomplete, index)
+    return probed(solver.replace(response=response, index_digest=data.index_digest), on_probes)
 
 
 @jit("coef_shape", "intercept", "max_iterations", "penalty_shape", "names")
@@ -96,20 +94,16 @@ def _solver(
     X: Operator,
     penalties: tuple[Operator, ...] | None,
     preconditioner: Any,
-    y: Array,
-    weights: Weights,
+    data: Data,
     coef_shape: tuple[int, ...],
     intercept: bool,
     max_iterations: int,
     penalty_shape: tuple[int, ...],
     names: inputs.Names,
 ) -> tuple[Iterative, dict[str, Array]]:
-    response, valid = observe(y, weights)
+    y, weights, valid = data.response.y, data.weights, data.valid
     solver = Iterative(
-        weights=weights,
-        response=response,
-        valid=valid,
-        one_target=y.ndim == 1,
+        **vars(data),
         penalty_shape=penalty_shape,
         X=X,
         penalties=penalties,

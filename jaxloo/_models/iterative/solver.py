@@ -1,22 +1,23 @@
 """A smoother that applies H by solving (XᵀWX + ΣλₖSₖ)β = XᵀWy, with X centred implicitly."""
 
 import functools
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.data import Response
 from jaxloo._contract.predictor import Predictor, WithCoefficients
-from jaxloo._contract.smoother import Hat, Response, Smoother
+from jaxloo._contract.smoother import Hat, Smoother
 from jaxloo._core.precision import eps
 from jaxloo._core.tree import Tree, shifted, static
 from jaxloo._inputs import Names, by_name
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.iterative import krylov
 from jaxloo._models.iterative.operators import Function, Operator, read_operator
-from jaxloo._scores.dispatch import user_shape
 
 _KEPT_NUMBERS = 2**27  # Lanczos vectors are kept while they take no more than this
 
@@ -56,8 +57,6 @@ class Iterative(Smoother):
     max_iterations: int = static()
     shares_krylov: bool = static()  # whether one Lanczos run serves every λ
     names: Names = static()
-
-    deflates: ClassVar[bool] = False
 
     def centre(self, block: Array) -> Array:
         w = self.weights
@@ -104,16 +103,9 @@ class Iterative(Smoother):
         return moved.replace(response=moved.respond(moved.response.y).replace(missing=self.response.missing))
 
     @property
-    def scan_points(self) -> int:
-        return 48 if self.shares_krylov else 8
-
-    @property
-    def step_cost(self) -> float:
-        return float("inf")
-
-    @property
-    def footprint(self) -> int:
-        return 2**23
+    def costs(self) -> Costs:
+        scan_points = 48 if self.shares_krylov else 8
+        return Costs(step=np.inf, footprint=2**23, scan_points=scan_points, cheap_products=False)
 
 
 class IterativeHat(Hat):
@@ -132,7 +124,7 @@ class IterativeHat(Hat):
             if solver.preconditioner is None:
                 diagonal = lax.stop_gradient(solver.diagonals[0] + lam @ solver.diagonals[1:])
                 return block / jnp.where(diagonal > 0, diagonal, 1)[:, None]
-            given = Partial(solver.preconditioner, user_shape(solver, lam))
+            given = Partial(solver.preconditioner, solver.user_shape(lam))
             return Function(shape=(len(block),) * 2, function=given, coef_shape=solver.coef_shape).apply(block)
 
         return krylov.solve(lambda v: solver.normal(v) + self._penalty(v), right, precondition, solver.max_iterations)
@@ -161,6 +153,9 @@ class IterativeHat(Hat):
 
     def residuals(self) -> Array:
         return self.solver.centre(self.response.y - self.response.summary.level - self.solver.X.apply(self._coef))
+
+    def complements(self) -> Array:
+        raise TypeError("An iterative solver has no exact leverages; `matrix_free` estimates them from probes.")
 
     def residuals_twice(self, smoother: Smoother) -> Array:
         # XᵀWe = λSβ, so the residuals' own coefficients solve the same system with that on the right.

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo import _inputs as inputs
-from jaxloo._contract.smoother import Smoother, observe
+from jaxloo._contract.data import Data, observe
+from jaxloo._contract.smoother import Smoother
 from jaxloo._core.precision import USE_FLOAT64, jit, prepare
 from jaxloo._core.tree import is_concrete
 from jaxloo._inputs.axis import Axis
 from jaxloo._inputs.float32 import check_not_flattened, not_flattened
-from jaxloo._inputs.weights import Weights, weigh
 from jaxloo._models.series.curves import Grid, Spline
 from jaxloo._models.series.model import StateSpace
 from jaxloo._models.series.ordering import read_in_order
@@ -32,17 +32,15 @@ def smoothing_spline(x: Any, y: Any, *, weights: Any = None) -> Smoother:
         x: (n,), in any order, with or without ties. Dates and durations count in seconds.
         y, weights: as for `ols`.
     """
-    index, rows = (
-        inputs.index_digest(x, y, weights),
-        len(x) if isinstance(x, Sized) and getattr(x, "shape", None) != () else None,
+    rows = len(x) if isinstance(x, Sized) and getattr(x, "shape", None) != () else None
+    given = inputs.read_response(y, weights, rows, beside=x)
+    values, axis, (sorting, knots, gaps), incomplete = read_in_order(x, given.weights)
+    data = observe(given, values, incomplete=incomplete)
+    dtype = data.dtype
+    check_not_flattened({"x": values}, data.weights)
+    smoother, distinct, far_row = prepare(
+        _spline, inputs.own(knots, dtype), inputs.own(gaps, dtype), data, sorting, axis
     )
-    y, weights = inputs.read_response(y, weights, rows, beside=x)
-    given, axis, (sorting, knots, gaps), incomplete = read_in_order(x, weights)
-    dtype = inputs.float_type(given, y, weights=weights)
-    row_weights = weigh(weights, len(y), dtype)
-    check_not_flattened({"x": given, "y": y}, row_weights)
-    arrays = (inputs.own(a, dtype) for a in (knots, gaps, y))
-    smoother, distinct, far_row = prepare(_spline, *arrays, row_weights, sorting, axis)
     if is_concrete(distinct) and not distinct:
         raise ValueError("x has only one distinct value, and a spline needs two.")
     if is_concrete(far_row) and (row := int(far_row)) >= 0:
@@ -50,15 +48,13 @@ def smoothing_spline(x: Any, y: Any, *, weights: Any = None) -> Smoother:
             f"x at row {row} is too far from the other values for {dtype}. If it stands for a missing value, remove "
             f"the row.{' Otherwise: ' + USE_FLOAT64 if dtype == np.float32 else ''}"
         )
-    return smoother.with_rows(incomplete, index)
+    return smoother.replace(index_digest=data.index_digest)
 
 
 @jit()
-def _spline(
-    knots: Array, gaps: Array, y: Array, weights: Weights, sorting: Array, axis: Axis
-) -> tuple[StateSpace, Array, Array]:
+def _spline(knots: Array, gaps: Array, data: Data, sorting: Array, axis: Axis) -> tuple[StateSpace, Array, Array]:
     """Also whether x has two distinct values, and a row that is too far from the others, or −1."""
-    w, x = weights.values[sorting], lax.stop_gradient(knots)
+    w, x = data.weights.values[sorting], lax.stop_gradient(knots)
     counted = w > 0
     low, high = jnp.min(jnp.where(counted, x, jnp.inf)), jnp.max(jnp.where(counted, x, -jnp.inf))
     at_low, at_high = counted & (x == low), counted & (x == high)
@@ -74,8 +70,7 @@ def _spline(
     ranks = jnp.zeros_like(sorting).at[sorting].set(jnp.arange(len(x), dtype=sorting.dtype))
     curve = Spline(knots=knots, unit=unit, axis=axis)
     smoother = _state_space(
-        y,
-        weights,
+        data,
         w,
         gaps / unit,
         extent,
@@ -88,8 +83,8 @@ def _spline(
     )
     too_wide = smoother.scales.too_wide
     valid = smoother.valid & jnp.isfinite(x[-1] - x[0]) & (high > low) & ~too_wide
-    if y.dtype == jnp.float32:
-        valid &= not_flattened((knots,), weights.replace(values=w))
+    if data.dtype == jnp.float32:
+        valid &= not_flattened((knots,), data.weights.replace(values=w))
     return smoother.replace(valid=valid), high > low, jnp.where(too_wide, far_row, -1)
 
 
@@ -103,27 +98,23 @@ def whittaker(y: Any, *, order: int = 2, weights: Any = None) -> Smoother:
         y, weights: as for `ols`.
         order: of the differences, from 1 to 16, or to 6 in float32.
     """
-    order, index = inputs.check_count("order", order, 1), inputs.index_digest(y, weights)
-    y, weights = inputs.read_response(y, weights)
-    rows = len(y) if weights is None or not is_concrete(weights) else np.count_nonzero(np.asarray(weights))
-    if rows < order:
+    order, given = inputs.check_count("order", order, 1), inputs.read_response(y, weights)
+    known = given.weights is not None and is_concrete(given.weights)
+    if (rows := np.count_nonzero(np.asarray(given.weights)) if known else len(given.y)) < order:
         raise ValueError(f"order is {order}, which needs as many rows of positive weight, but y has {rows}.")
-    dtype = inputs.float_type(y, weights=weights)
-    check_order(order, dtype)
-    row_weights = weigh(weights, len(y), dtype)
-    check_not_flattened({"y": y}, row_weights)
-    return prepare(_whittaker, inputs.own(y, dtype), row_weights, order=order).with_rows(None, index)
+    data = observe(given)
+    check_order(order, data.dtype)
+    return prepare(_whittaker, data, order=order).replace(index_digest=data.index_digest)
 
 
 @jit("order")
-def _whittaker(y: Array, weights: Weights, order: int) -> StateSpace:
-    n, zero = len(y), jnp.zeros((), y.dtype)
-    widest = jnp.log(_longest_step(weights.counted).astype(y.dtype)) if weights.given else zero
-    gaps, extent = jnp.ones(n, y.dtype).at[0].set(0), (zero + math.log(n), zero, widest)
+def _whittaker(data: Data, order: int) -> StateSpace:
+    weights, n, zero = data.weights, len(data.response.y), jnp.zeros((), data.dtype)
+    widest = jnp.log(_longest_step(weights.counted).astype(data.dtype)) if weights.given else zero
+    gaps, extent = jnp.ones(n, data.dtype).at[0].set(0), (zero + math.log(n), zero, widest)
     essential, curve = weights.counted & (weights.count <= order), Grid(length=n, order=order)
     smoother = _state_space(
-        y,
-        weights,
+        data,
         weights.values,
         gaps,
         extent,
@@ -150,25 +141,11 @@ def _logs(array: Array) -> Array:
 
 
 def _state_space(
-    y: Array, weights: Weights, w: Array, gaps: Array, extent: tuple[Array, Array, Array], order: int, **fields: Any
+    data: Data, w: Array, gaps: Array, extent: tuple[Array, Array, Array], order: int, **fields: Any
 ) -> StateSpace:
     """`w` and `gaps` are in order. `extent` is the logs of the span, the least gap and the widest, in typical gaps."""
-    response, valid = observe(y, weights)
-    w = w * lax.stop_gradient(weights.count / weights.total)
+    w = w * lax.stop_gradient(data.weights.count / data.weights.total)
     log_w = _logs(w)
     scales = Scales(*extent, jnp.nanmin(log_w), jnp.nanmean(log_w), jnp.nanmax(log_w))
-    if y.dtype == jnp.float32:
-        valid &= not_flattened((response.y,), weights)
-    smoother = StateSpace(
-        weights=weights,
-        response=response,
-        valid=valid,
-        one_target=y.ndim == 1,
-        penalty_shape=(),
-        gaps=gaps,
-        w=w,
-        scales=scales,
-        order=order,
-        **fields,
-    )
-    return smoother.replace(response=smoother.respond(response.y).replace(missing=response.missing))
+    smoother = StateSpace(**vars(data), penalty_shape=(), gaps=gaps, w=w, scales=scales, order=order, **fields)
+    return smoother.with_summary(smoother.respond(data.response.y).summary, data.valid)

@@ -10,7 +10,7 @@ summaries, in a logarithmic number of steps, gives every chunk its starting info
 import functools
 import math
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,12 @@ from jax import Array, lax
 
 from jaxloo._core.platforms import by_platform
 from jaxloo._core.precision import eps
+from jaxloo._core.types import T
 from jaxloo._linalg.arithmetic import divide
 from jaxloo._models.series.information import Information, Stacked
 from jaxloo._models.series.process import Process, Series
 from jaxloo._models.series.stretches import Sides, boundaries, pick, summarise
 
-T = TypeVar("T")
 Read = Callable[[Information, Information, Series], T]
 
 _ONE_CHUNK = 512  # a series up to this long is not worth the code that chunks need

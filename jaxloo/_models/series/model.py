@@ -2,17 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.data import Response
 from jaxloo._contract.predictor import Predictor
-from jaxloo._contract.smoother import Hat, Response, Smoother
+from jaxloo._contract.smoother import Hat, Loss, Smoother
 from jaxloo._core.precision import eps
-from jaxloo._core.tree import is_concrete, static
+from jaxloo._core.tree import static
 from jaxloo._inputs.folds import Folds
 from jaxloo._models.series.curves import Grid, Spline
 from jaxloo._models.series.filters import LeftOut, Smoothed, left_out, smooth
@@ -35,8 +35,6 @@ class StateSpace(Smoother):
     scales: Scales
     curve: Spline | Grid
     order: int = static()
-
-    by_differences: ClassVar[bool] = True
 
     @property
     def mean_weight(self) -> Array:
@@ -81,23 +79,17 @@ class StateSpace(Smoother):
     def predictor(self) -> Predictor:
         return self.curve
 
-    def positions(self) -> Any:
-        if self.ranks is None:
-            return np.arange(len(self.w))
-        return np.asarray(self.ranks) if is_concrete(self.ranks) else None
-
     @property
-    def scan_points(self) -> int:
-        # The bandwidth goes as λ^(1/2m), so on a long series the score's features are broad.
-        return 64 if len(self.w) <= 10_000 else 20
-
-    @property
-    def step_cost(self) -> float:
-        return 20_000.0 * self.response.y.size
-
-    @property
-    def footprint(self) -> int:
-        return max(12, 2 * self.order) * self.order * len(self.w)
+    def costs(self) -> Costs:
+        n = len(self.w)
+        return Costs(
+            step=20_000.0 * self.response.y.size,
+            footprint=max(12, 2 * self.order) * self.order * n,
+            # The bandwidth goes as λ^(1/2m), so on a long series the score's features are broad.
+            scan_points=64 if n <= 10_000 else 20,
+            by_differences=True,
+            positions=range(n) if self.ranks is None else self.ranks,
+        )
 
 
 class Filtered(NamedTuple):
@@ -158,7 +150,7 @@ class SeriesHat(Hat):
         factors = jnp.sqrt(self.series.w) * factors
         return trust(self.process, self.series, factors * errors, jnp.where(factors > 0, factors * reach, 0))
 
-    def loo_losses(self, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+    def loo_losses(self, loss: Loss | None) -> tuple[Array, Array]:
         losses, undefined = super().loo_losses(loss)
         return losses * self._trust(1.0), undefined
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxloo._contract.smoother import RANGE_MARGIN
+from jaxloo._contract.model import RANGE_MARGIN
 from jaxloo._core.precision import USE_FLOAT64, eps
 
 # Rounding grows about threefold with each order. At these it reaches 1e-4 and 1e-7 of a residual.

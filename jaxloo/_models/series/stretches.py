@@ -4,7 +4,7 @@ A summary is the information on (the state at a stretch's last row, the state be
 """
 
 import functools
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo._core.tree import select
+from jaxloo._core.types import T
 from jaxloo._models.series.information import Information, Stacked
 from jaxloo._models.series.process import Process, Series
-
-T = TypeVar("T")
 
 
 class Sides(NamedTuple):

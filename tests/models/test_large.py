@@ -10,9 +10,7 @@ import scipy.special
 from oracles import by_qr, close
 
 import jaxloo as jl
-from jaxloo._core.platforms import on_one_cpu
 from jaxloo._models.dense import wide
-from jaxloo._models.dense.many_targets import low_rank
 
 random = np.random.default_rng(0)
 
@@ -58,7 +56,6 @@ def test_a_path_for_many_targets(kind):
     smoother = jl.ridge(X.astype(dtype), (Y if w is None else np.where(w[:, None], Y, np.nan)).astype(dtype), weights=w)
     scores = jl.path(smoother, grid, jl.loo).scores
     assert scores.dtype == dtype
-    assert (smoother.loo_along(grid[:, None].astype(dtype)) is not None) == on_one_cpu(smoother.basis.penalised)
     for i in np.argsort(grid)[::14]:
         np.testing.assert_allclose(scores[i], by_qr(X, Y, np.exp(grid[i]), w)[0], tolerance)
     np.testing.assert_allclose(scores, [jl.loo(smoother, log_lam) for log_lam in grid], tolerance)
@@ -87,16 +84,6 @@ def test_a_path_for_many_targets_of_wide_data():
     )
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_low_rank_filters_keep_every_entrys_digits(dtype):
-    for _ in range(40):
-        log_s2, log_lams = (random.uniform(0, 15) * random.normal(size=size) for size in (150, 30))
-        F = scipy.special.expit(log_lams[:, None] - log_s2).astype(dtype)
-        A, B = low_rank(F)
-        np.testing.assert_allclose(A @ B, F, np.finfo(dtype).eps ** (2 / 3), np.finfo(dtype).tiny)
-    assert len(low_rank(scipy.special.expit(np.linspace(-9, 9, 100)[:, None] - random.random(150)))[1]) < 15
-
-
 @pytest.mark.slow
 def test_newtons_model_of_several_penalties_on_blocks_of_rows():
     X, w = random.normal(size=(25_001, 130)), random.uniform(0, 2, 25_001)
@@ -108,7 +95,7 @@ def test_newtons_model_of_several_penalties_on_blocks_of_rows():
 
     step, hessian = 1e-2 * np.array([1, -2, 1.5]), jax.jit(jax.hessian(lambda x, s: jl.loo(s, x)))
     bend = refit(x + step) - 2 * refit(x) + refit(x - step)
-    close(step @ hessian(x, smoother.quadratic(x)) @ step, bend, 1e-3)
+    close(step @ hessian(x, smoother.taylor_model(x)) @ step, bend, 1e-3)
 
 
 @pytest.mark.parametrize("largest", [1, 1e4])

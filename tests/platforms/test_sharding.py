@@ -67,7 +67,12 @@ def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, Path(__file__).with_name("distributed_worker.py"), tmp_path / "data.npz", str(port)]
+    command = [
+        sys.executable,
+        Path(__file__).parents[1] / "support" / "distributed_worker.py",
+        tmp_path / "data.npz",
+        str(port),
+    ]
     workers = [subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, text=True) for rank in range(2)]
     try:
         scores = [float(worker.communicate(timeout=240)[0].splitlines()[-1]) for worker in workers]

@@ -149,9 +149,9 @@ def test_nearby_models_match_the_exact_one(columns):
     def score(smoother, x):
         return jl.loo(smoother, x) + jl.gcv(smoother, x) + jl.reml(smoother, x) / 80
 
-    close(jax.jit(lambda s: score(s.survey(x), moved))(smoother), score(smoother, moved))
+    close(jax.jit(lambda s: score(s.along_axes(x), moved))(smoother), score(smoother, moved))
     hessian = jax.hessian(score, argnums=1)
-    close(jax.jit(lambda s: hessian(s.quadratic(x), x))(smoother), jax.jit(hessian)(smoother, x))
+    close(jax.jit(lambda s: hessian(s.taylor_model(x), x))(smoother), jax.jit(hessian)(smoother, x))
 
 
 @pytest.mark.slow

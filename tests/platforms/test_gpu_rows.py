@@ -8,7 +8,7 @@ import jax
 import pytest
 from oracles import assert_no_tf32
 
-sys.path.append(str(Path(__file__).parents[1] / "scripts"))
+sys.path.append(str(Path(__file__).parents[2] / "scripts"))
 from benchmark_large import GPU_JOBS  # noqa: E402
 
 

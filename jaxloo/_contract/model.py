@@ -1,0 +1,146 @@
+"""What `tune` and `fit` need of a model: a solution at each log λ, a range to search, and a predictor."""
+
+from abc import abstractmethod
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.data import Data, Response
+from jaxloo._contract.predictor import Predictor
+from jaxloo._core.tree import Tree, shifted, static
+from jaxloo._core.types import Numbers, PyTree
+from jaxloo._inputs.weights import Weights
+
+RANGE_MARGIN = 11.5  # log(1e5): this far beyond the spectrum, a penalty is effectively zero or infinite
+_STEP_PER_VALUE = 1000.0  # operations in a step for each value of y, if the model does not say
+
+
+class Solution(Tree):
+    """A model at one λ. Its methods compute on demand.
+
+    Only `fitted` need be meaningful in rows of weight zero, but all results must be finite there.
+    """
+
+    weights: Weights
+    response: Response
+
+    has_rows: ClassVar[bool] = True  # whether it can give residuals
+
+    @abstractmethod
+    def residuals(self) -> Array:
+        """y − ŷ, (n, targets), accurate even where it is tiny."""
+
+    @abstractmethod
+    def df(self) -> Array:
+        """The effective degrees of freedom."""
+
+    @abstractmethod
+    def parameters(self) -> PyTree:
+        """What the predictor needs: a tree whose leaves end in a targets axis."""
+
+    def fitted(self) -> Array:
+        return self.response.y - self.residuals()
+
+    def penalty_df(self, count: int) -> Array:
+        """The df of the part of the model that each of the penalties acts on; NaN if there is no such part."""
+        return self.df()[None] if count == 1 else jnp.full(count, jnp.nan, self.response.y.dtype)
+
+    def shared(self) -> PyTree:
+        """What a fit reports that does not depend on y."""
+        return None
+
+
+class Model(Data):
+    """A family of fits, indexed by log λ. Inside the library log λ always has shape (k,)."""
+
+    penalty_shape: tuple[int, ...] | None = static()  # of the user's log_lam: (), (k,), or None for none
+    penalty_names: tuple[str, ...] | None = static(default=None)
+
+    @abstractmethod
+    def at(self, log_lam: Array) -> Solution:
+        """The solution at `log_lam`."""
+
+    @abstractmethod
+    def log_lam_range(self) -> tuple[Array, Array]:
+        """Finite (low, high), each (k,), beyond which each penalty is effectively zero or infinite."""
+
+    @abstractmethod
+    def predictor(self) -> Predictor:
+        """What turns `Solution.parameters` into predictions at new rows."""
+
+    @property
+    def costs(self) -> Costs:
+        return Costs(step=_STEP_PER_VALUE * self.response.y.size, footprint=len(self.response.y))
+
+    @property
+    def lam_symbol(self) -> str:
+        """What tables and plots call λ."""
+        return "λ"
+
+    def log_lam_floor(self) -> Array | float:
+        """Below this, the float type's rounding would show in the fit."""
+        return -jnp.inf
+
+    def log_lam_core(self) -> tuple[Array, Array]:
+        """The part of the range beyond which a score is nearly a quadratic in λ, or in 1/λ."""
+        return self.log_lam_range()
+
+    def prepared(self, log_lams: Numbers | None = None, direct: bool = False) -> "Model":
+        """The form in which to evaluate these log λ, or any. Every public function calls this first.
+
+        `direct` says that there is one λ, and that only residuals, leverages and coefficients are asked for.
+        """
+        return self
+
+    def padded(self, rows: int) -> Self:
+        """The same model with rows of weight zero appended, so that its shapes depend on `rows` and not on n.
+
+        It is asked of a `prepared` model whose leaves are in NumPy, before an eager call. The default declines.
+        """
+        return self
+
+    def unpadded(self, parameters: PyTree) -> PyTree:
+        """This model's `Solution.parameters`, from those of its padded form, which are in NumPy."""
+        return parameters
+
+    def along_axes(self, log_lam: Array) -> "Model":
+        """A cheaper surrogate for scans, which is right wherever at most one entry of `log_lam` has moved."""
+        return self
+
+    def taylor_model(self, log_lam: Array) -> "Model":
+        """A cheaper surrogate for Newton's method, whose value, gradient and Hessian at `log_lam` are right."""
+        return self
+
+    @property
+    def holds_data_constant(self) -> bool:
+        """Whether derivatives in the data come from `first_order`, and not from differentiating `at`."""
+        return False
+
+    def first_order(self, change: Self) -> "Model":
+        """A surrogate that is right to first order in `change`, whose leaves are zero or, if fixed, None."""
+        return shifted(self, change)
+
+    @property
+    def penalty_count(self) -> int:
+        return 0 if self.penalty_shape is None else (self.penalty_shape or (1,))[0]
+
+    def user_shape(self, array: Array) -> Array:
+        """Drop the last, penalties axis if the user's log λ has none. With no penalty, that is None."""
+        if self.penalty_shape is None:
+            return None  # type: ignore[return-value]
+        return array[..., 0] if self.penalty_shape == () else array
+
+    def __repr__(self) -> str:
+        y, k = getattr(self.response.y, "shape", ()), self.penalty_count
+        return f"<jaxloo smoother: y of shape {y[:-1] if self.one_target else y}, penalties: {k}>"
+
+
+def check_model(smoother: object) -> None:
+    if not isinstance(smoother, Model):
+        raise TypeError(
+            f"smoother must come from a constructor such as jaxloo.ridge(X, y), but is a {type(smoother).__name__}."
+        )
+    if smoother.response.y.ndim != 2:
+        raise ValueError("smoother is a batch made by vmap; call this function under vmap too.")

@@ -1,0 +1,45 @@
+"""Small concrete data, on which compiling would cost far more than computing.
+
+Its set-up and predictions run in NumPy, through code that is written against `namespace`. What must be compiled
+sees its rows rounded up to one of a few sizes, so that a new shape usually finds its program ready.
+"""
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxloo._core.platforms import on_one_cpu
+from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import Numbers, T
+
+NUMPY_NUMBERS = 2**20  # below this, NumPy's passes over an array take less time than compiling any of them
+_LEAST_SIZE = 32
+_SIZES_PER_OCTAVE = 4  # so padding adds at most a quarter
+
+
+def as_small(tree: T) -> T | None:
+    """The tree in NumPy, if each leaf is small and is concrete in the host's memory, and not put there on purpose."""
+
+    def suits(leaf: object) -> bool:
+        on_host = not isinstance(leaf, Array) or (is_concrete(leaf) and on_one_cpu(leaf) and not leaf.committed)
+        return on_host and getattr(leaf, "size", 1) < NUMPY_NUMBERS
+
+    leaves, structure = jax.tree.flatten(tree)
+    if not all(map(suits, leaves)):
+        return None
+    return jax.tree.unflatten(structure, [np.asarray(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves])
+
+
+def rounded_up(size: int) -> int:
+    """The size to pad to."""
+    step = max(_LEAST_SIZE, 2 ** (max(size - 1, 1).bit_length() - 1) // _SIZES_PER_OCTAVE)
+    return size + -size % step
+
+
+def padded_to(array: Numbers, size: int, fill: Numbers | float = 0, axis: int = 0) -> Array:
+    """A NumPy array, extended along one axis."""
+    shape = list(array.shape)
+    shape[axis] = size
+    padded = np.full(shape, fill, array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded  # type: ignore[return-value]

@@ -40,3 +40,17 @@ def x64_off():
 def release_compiled_code():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry for each program that is compiled, or fetched from the cache on disk."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,13 +1,55 @@
-"""Control flow that costs nothing where it is not taken."""
+"""Control flow and updates that serve NumPy and JAX alike, for code that is written against `namespace`."""
 
 from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxloo._core.tree import is_concrete
-from jaxloo._core.types import T
+from jaxloo._core.tree import is_concrete, is_numpy, namespace
+from jaxloo._core.types import Numbers, T
+
+
+def while_loop(going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop`, or Python's for a state in NumPy."""
+    if not is_numpy(state):
+        return lax.while_loop(going, step, state)
+    while going(state):
+        state = step(state)
+    return state
+
+
+def cond(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`lax.cond`, or Python's `if` for a condition in NumPy."""
+    if is_numpy(condition):
+        return if_true() if condition else if_false()
+    return lax.cond(condition, if_true, if_false)
+
+
+def stop_gradient(tree: T) -> T:
+    """`lax.stop_gradient`, which would move NumPy arrays to a device."""
+    return tree if is_numpy(tree) else lax.stop_gradient(tree)
+
+
+def updated(array: Array, index: Any, values: Array | float) -> Array:
+    """`array.at[index].set(values)`."""
+    if not is_numpy((array, index, values)):
+        return jnp.asarray(array).at[index].set(values)
+    result = array.copy()
+    result[index] = values
+    return result
+
+
+def segment_reduce(operation: Literal["add", "max", "min"], values: Array, labels: Numbers, count: int) -> Array:
+    """Reduce the floats (m,) under each of `count` labels. A label with none gets 0, −inf or inf."""
+    start, ufunc = {"add": (0, np.add), "max": (-np.inf, np.maximum), "min": (np.inf, np.minimum)}[operation]
+    result = namespace((values, labels)).full(count, start, values.dtype)
+    if not is_numpy(result):
+        return getattr(result.at[labels], operation)(values)
+    ufunc.at(result, labels, values)
+    return result
 
 
 def repair_if(needed: Array, repair: Callable[[], T], value: T) -> T:

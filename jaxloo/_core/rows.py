@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxloo._core.platforms import by_platform
 from jaxloo._core.sharding import on_a_mesh
+from jaxloo._core.tree import is_numpy
 from jaxloo._core.types import T
 
 BLOCK_NUMBERS = 2**19  # 4 MB, which a CPU's cache holds beside the results
@@ -19,6 +20,8 @@ _ACCELERATOR_BLOCKS = 256  # of those in one block on an accelerator, which want
 def _in_blocks(run: Callable[[int], T], trees: tuple[Any, ...], width: int | None = None, axis: int = 0) -> T:
     """`run(count)`, for the number of blocks that suits the platform."""
     arrays = jax.tree.leaves(trees)
+    if is_numpy(arrays):
+        return run(1)
     n, least = arrays[0].shape[axis], 384 if width is None else 1
     width = width or max(a.size // max(n, 1) for a in arrays)
     count = max(1, n // max(least, BLOCK_NUMBERS // max(width, 1)))
@@ -86,6 +89,6 @@ def weighted_total(weights: Array, rows: Array) -> Array:
 
 def pick(array: Array, rows: Array) -> Array:
     """`array[rows]`, without gathering a sharded array on one device."""
-    if not on_a_mesh(array):
+    if is_numpy(array) or not on_a_mesh(array):
         return array[rows]
     return jnp.tensordot(jax.nn.one_hot(rows, len(array), dtype=array.dtype), array, 1)

@@ -40,10 +40,10 @@ class _Turned(NamedTuple):
         return (self.u, self.s, divide(self.rows, self.s[:, None])), self.excess <= 1
 
 
-def _measure(u: Array, rows: Array, alive: Array) -> _Turned:
-    s = norms(rows, 1) * alive
+def _measure(u: Array, rows: Array, active: Array) -> _Turned:
+    s = norms(rows, 1) * active
     _, cosines = outer(rows, lambda whole: divide(whole, s[:, None]))
-    return _Turned(u, rows, s, cosines - jnp.diag(alive.astype(s.dtype)))
+    return _Turned(u, rows, s, cosines - jnp.diag(active.astype(s.dtype)))
 
 
 def _eigenvectors(squared: Array, leading: Array) -> Array:
@@ -53,12 +53,12 @@ def _eigenvectors(squared: Array, leading: Array) -> Array:
     return jnp.where(inside, vectors[:, ::-1], jnp.eye(len(squared), dtype=squared.dtype))
 
 
-def svd_by_eigh(matrix: Array, alive: Array) -> tuple[Svd, Array]:
-    """The SVD after one turn, and whether it is accurate. The `alive` rows, first, have full rank."""
+def svd_by_eigh(matrix: Array, active: Array) -> tuple[Svd, Array]:
+    """The SVD after one turn, and whether it is accurate. The `active` rows, first, have full rank."""
     count = min(matrix.shape)
     unit = divide(matrix, jnp.max(jnp.abs(matrix), initial=0))
-    u = _eigenvectors(unit @ unit.T, alive)[:, :count]
-    return _measure(u, u.T @ matrix, alive[:count]).result()
+    u = _eigenvectors(unit @ unit.T, active)[:, :count]
+    return _measure(u, u.T @ matrix, active[:count]).result()
 
 
 def _angles(found: _Turned) -> tuple[Array, Array]:
@@ -70,12 +70,12 @@ def _angles(found: _Turned) -> tuple[Array, Array]:
 
 
 @jit()
-def refined(u: Array, rows: Array, alive: Array, noise: Array | float = 0.0) -> tuple[Svd, Array]:
+def refined(u: Array, rows: Array, active: Array, noise: Array | float = 0.0) -> tuple[Svd, Array]:
     """The same for u·rows, whose u is orthonormal, after more turns. A row no longer than `noise` counts as zero."""
-    alive, few = alive[: len(rows)], -(-len(rows) // 3)
+    active, few = active[: len(rows)], -(-len(rows) // 3)
 
     def measure(u: Array, rows: Array) -> _Turned:
-        return _measure(u, rows, alive & (norms(rows, 1) > noise))
+        return _measure(u, rows, active & (norms(rows, 1) > noise))
 
     def by_small_angles(found: _Turned) -> _Turned:
         angles, _ = _angles(found)
@@ -111,8 +111,8 @@ def refined(u: Array, rows: Array, alive: Array, noise: Array | float = 0.0) -> 
 
 
 @jit()
-def finished(svd: Svd, alive: Array) -> Svd:
+def finished(svd: Svd, active: Array) -> Svd:
     """From the result of `svd_by_eigh`. A failure gives NaN."""
     u, s, vt = svd
-    (u, s, vt), accurate = refined(u, s[:, None] * vt, alive)
+    (u, s, vt), accurate = refined(u, s[:, None] * vt, active)
     return jnp.where(accurate, u, jnp.nan), s, vt

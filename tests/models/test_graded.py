@@ -75,11 +75,11 @@ def test_members_of_a_batch_take_their_own_routes(shape):
 @pytest.mark.parametrize(("dtype", "decades", "tolerance"), [(np.float64, 14, 1e-12), (np.float32, 5, 1e-5)])
 def test_each_singular_value_keeps_its_digits(dtype, decades, tolerance):
     """Orthogonal columns have their lengths as singular values. Here they come in threes, and some are zero."""
-    lengths, alive = np.repeat(np.logspace(0, -decades, 44), 3), np.arange(135) < 132
+    lengths, active = np.repeat(np.logspace(0, -decades, 44), 3), np.arange(135) < 132
     columns = np.pad(np.linalg.qr(random.normal(size=(132, 132)))[0] * lengths, (0, 3))
     matrix = columns[:, random.permutation(135)].astype(dtype)
-    rough, enough = jax.jit(svd_by_eigh)(matrix, alive)
-    u, s, _ = finished(rough, alive)
+    rough, enough = jax.jit(svd_by_eigh)(matrix, active)
+    u, s, _ = finished(rough, active)
     assert not enough
     np.testing.assert_allclose(np.sort(s[:132])[::-1], lengths, tolerance)
     close(u.T @ u, np.eye(135), tolerance)

@@ -33,7 +33,7 @@ class Basis(Tree):
 
     free: Array  # (n, q): never shrunk; an intercept comes first
     penalised: Array  # (n, r)
-    alive: Array  # (r,): which penalised columns are not zero
+    active: Array  # (r,): which penalised columns are not zero
     free_df: Array
     outside: Array  # (n,): 1 − h at λ = 0
     outside_df: Array  # their sum over the counted rows
@@ -91,30 +91,30 @@ class Basis(Tree):
 
 
 def spanned_by(
-    free: Array, penalised: Array, alive: Array, free_df: Array, weights: Weights, intercept: bool
+    free: Array, penalised: Array, active: Array, free_df: Array, weights: Weights, intercept: bool
 ) -> tuple[Basis, Array]:
     """The basis, and whether some leverage is so near 1 that it needs `with_exact_outside`."""
     # A compiled function copies whatever it returns, and this is the largest array.
-    basis, delicate = _spanned_by(free, penalised, alive, free_df, weights, intercept)
+    basis, delicate = _spanned_by(free, penalised, active, free_df, weights, intercept)
     return basis.replace(penalised=penalised), delicate
 
 
 @jit("intercept")
 def _spanned_by(
-    free: Array, penalised: Array, alive: Array, free_df: Array, weights: Weights, intercept: bool
+    free: Array, penalised: Array, active: Array, free_df: Array, weights: Weights, intercept: bool
 ) -> tuple[Basis, Array]:
     w = weights.values
     if intercept:
         free = jnp.concatenate([jnp.broadcast_to(lax.rsqrt(weights.total), (len(w), 1)), free], axis=1)
     free_df = (free_df + intercept).astype(w.dtype)
-    outside_df = weights.count - free_df - jnp.sum(alive).astype(w.dtype)
+    outside_df = weights.count - free_df - jnp.sum(active).astype(w.dtype)
     shrinkable = w * squares(penalised, 1)
     outside = jnp.where((outside_df > 0) | (w == 0), 1 - w * squares(free, 1) - shrinkable, 0)
     pinned = (outside < DELICATE) & (shrinkable < negligible(w))
     basis = Basis(
         free=free,
         penalised=penalised[:0],
-        alive=alive,
+        active=active,
         free_df=free_df,
         outside=outside,
         outside_df=outside_df,

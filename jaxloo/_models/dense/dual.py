@@ -14,7 +14,7 @@ _SMALL_EIGENVALUE = 0.01  # of the largest: a norm this small rounds about as fi
 
 @host.stage("intercept", "graded")
 def decompose(kernel: Array, weights: Weights, intercept: bool, graded: bool = False) -> tuple[Array, Array, Array]:
-    """Eigenvalues of the weighted kernel beside the intercept, their unweighted basis, and which are alive."""
+    """Eigenvalues of the weighted kernel beside the intercept, their unweighted basis, and which are active."""
     matrix = _weighted(kernel, weights, intercept)
     values, vectors = (graded_eigh if graded else _eigh)(matrix)
     return values, *_unweighted(vectors, weights, intercept)
@@ -37,8 +37,8 @@ def _weighted(kernel: Array, weights: Weights, intercept: bool) -> Array:
 
 @jit("intercept")
 def _unweighted(vectors: Array, weights: Weights, intercept: bool) -> tuple[Array, Array]:
-    alive = jnp.arange(len(vectors)) >= len(vectors) - weights.count + intercept
-    return divide(vectors * alive, jnp.sqrt(weights.values)[:, None]), alive
+    active = jnp.arange(len(vectors)) >= len(vectors) - weights.count + intercept
+    return divide(vectors * active, jnp.sqrt(weights.values)[:, None]), active
 
 
 def _eigh(matrix: Array) -> tuple[Array, Array]:

@@ -92,7 +92,7 @@ def _by_qr(
     (centre, rows, qr), penalties = orthonormal, cast(penalties, X.dtype)
     form, svd, graded, free_condition = _small_problem(qr, penalties)
     if svd is not None:
-        svd = repair_if(graded, lambda: finished(svd, form.alive), svd)
+        svd = repair_if(graded, lambda: finished(svd, form.active), svd)
     basis, engine, delicate = _assemble(rows, weights, penalties, qr, form, svd, intercept)
     if fast_only and delicate:
         return None
@@ -114,7 +114,7 @@ def _small_problem(qr: Orthonormal, penalties: Penalties) -> tuple[StandardForm,
     free_condition = jnp.minimum(qr.condition, norms((norms(qr.R, 0)[:, None] * free).ravel(), 0))
     if penalties.owners.count > 1 and form.R.size:
         return form, None, None, free_condition
-    svd, accurate = svd_by_eigh(form.R, form.alive)
+    svd, accurate = svd_by_eigh(form.R, form.active)
     return form, svd, ~accurate & jnp.all(jnp.isfinite(form.R)), free_condition
 
 
@@ -122,20 +122,20 @@ def _small_problem(qr: Orthonormal, penalties: Penalties) -> tuple[StandardForm,
 def _assemble(
     rows: Array, weights: Weights, penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Any, intercept: bool
 ) -> tuple[Basis, Engine, Array]:
-    engine, to_penalised, alive = _engine(penalties, qr, form, svd)
+    engine, to_penalised, active = _engine(penalties, qr, form, svd)
     free, penalised = times(rows, qr.centre, form.to_free, to_penalised)
-    basis, delicate = spanned_by(free, penalised, alive, form.free_df, weights, intercept)
+    basis, delicate = spanned_by(free, penalised, active, form.free_df, weights, intercept)
     return basis, engine, delicate
 
 
 @jit()
 def _engine(penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Any) -> tuple[Engine, Array, Array]:
-    """The engine, the map from the centred rows to its basis, and which of those columns are alive."""
+    """The engine, the map from the centred rows to its basis, and which of those columns are active."""
     if svd is None:
-        return _many_penalties(qr, form, penalties), form.to_penalised, form.alive
-    one, rotation = spectral_from_svd(form.R, form.alive, svd)
+        return _many_penalties(qr, form, penalties), form.to_penalised, form.active
+    one, rotation = spectral_from_svd(form.R, form.active, svd)
     ends = {name: jnp.repeat(getattr(one, name), penalties.owners.count) for name in ("low", "high")}
-    return one.replace(**ends), form.to_penalised @ rotation, one.alive
+    return one.replace(**ends), form.to_penalised @ rotation, one.active
 
 
 def _many_penalties(qr: Orthonormal, form: StandardForm, penalties: Penalties) -> Engine:
@@ -143,13 +143,13 @@ def _many_penalties(qr: Orthonormal, form: StandardForm, penalties: Penalties) -
     reach = norms(form.R if separate or penalties.inverse_roots is None else qr.R @ penalties.inverse_roots.T, 0)
     resistance = norms(qr.right_inverse if penalties.roots is None else penalties.roots @ qr.right_inverse, 1)
     dual = separate and form.R.shape[1] > form.R.shape[0]
-    return reduced(form.R, form.alive, penalties.owners, penalties.overlap, reach, resistance, qr.condition, dual)
+    return reduced(form.R, form.active, penalties.owners, penalties.overlap, reach, resistance, qr.condition, dual)
 
 
 def _as_wide(found: Factorisation | None) -> Factorisation:
     """Give the careful route's result the structure of the fast route's."""
     assert found is not None
-    alive = found.basis.alive
+    active = found.basis.active
     return found.replace(
-        engine=found.engine.replace(mix=lax.convert_element_type(jnp.diag(alive), found.condition.dtype))
+        engine=found.engine.replace(mix=lax.convert_element_type(jnp.diag(active), found.condition.dtype))
     )

@@ -115,10 +115,10 @@ class FirstOrderHat(ProjectedHat):
         value, contrasts = self.exact.log_determinant()
         if not len(self.log_lam):
             return value, contrasts
-        B, w, alive = self.basis.penalised, self.exact.weights.values[:, None], self.basis.alive
+        B, w, active = self.basis.penalised, self.exact.weights.values[:, None], self.basis.active
         Y = self.Y[:, self.basis.free.shape[1] :]
         change = 2 * B.T @ (w * Y) + self.shrinkage.kept(B.T @ (self.dw[:, None] * B))
-        N = self.shrinkage.removed(jnp.eye(len(alive), dtype=B.dtype)) + jnp.diag(~alive)
+        N = self.shrinkage.removed(jnp.eye(len(active), dtype=B.dtype)) + jnp.diag(~active)
         return value - jnp.trace(solve(N, change)), contrasts
 
     def block_solver(self) -> tuple[Callable[[Array], Block], int]:

@@ -164,10 +164,10 @@ def _visible(values: Array, size: Array) -> Array:
 
 
 def _one_penalty(
-    s2: Array, penalised: Array, alive: Array, weights: Weights, intercept: bool, ratio: Array
+    s2: Array, penalised: Array, active: Array, weights: Weights, intercept: bool, ratio: Array
 ) -> Decomposition:
-    basis, _ = spanned_by(penalised[:, :0], penalised, alive, jnp.zeros((), int), weights, intercept)
-    engine = spectral(jnp.log(s2), alive, penalised[:, :0])
+    basis, _ = spanned_by(penalised[:, :0], penalised, active, jnp.zeros((), int), weights, intercept)
+    engine = spectral(jnp.log(s2), active, penalised[:, :0])
     return Decomposition(basis=basis, engine=engine, largest=jnp.max(s2, keepdims=True), ratio=ratio)
 
 
@@ -181,11 +181,11 @@ def _one_kernel(K: Array, weights: Weights, intercept: bool) -> tuple[Decomposit
 def _from_spectrum(
     K: Array, spectrum: tuple[Array, Array, Array], weights: Weights, intercept: bool
 ) -> tuple[Decomposition, Array]:
-    (s2, penalised, alive), w = spectrum, weights.values
+    (s2, penalised, active), w = spectrum, weights.values
     # Removing the intercept leaves rounding the size of the whole kernel.
     size = jnp.maximum(s2[-1:], w @ K @ w / weights.total)
-    ratio = divide(jnp.min(jnp.where(alive, s2, size)), size, otherwise=0.0) - (jnp.min(jnp.diagonal(K)) < 0)
-    found = _one_penalty(_visible(s2 * alive, size), penalised, alive, weights, intercept, ratio)
+    ratio = divide(jnp.min(jnp.where(active, s2, size)), size, otherwise=0.0) - (jnp.min(jnp.diagonal(K)) < 0)
+    found = _one_penalty(_visible(s2 * active, size), penalised, active, weights, intercept, ratio)
     return found.replace(largest=size), jnp.max(w) > _EVEN_WEIGHTS * jnp.min(jnp.where(weights.counted, w, jnp.inf))
 
 
@@ -206,20 +206,20 @@ def _from_roots(K: Array, weights: Weights, owners: Owners, intercept: bool) -> 
     squared = jnp.maximum(visible, negligible(K) * values[:, -1:]) if owners.count == 1 else visible
     roots = jnp.concatenate(list(vectors * jnp.sqrt(squared)[:, None]), axis=1)
 
-    order, alive = jnp.argsort(-root_w), jnp.arange(n) < weights.count - intercept
+    order, active = jnp.argsort(-root_w), jnp.arange(n) < weights.count - intercept
     Q = jnp.eye(n, dtype=K.dtype)
     if intercept:
         Q = jnp.roll(_reflection(root_w[order]), -1, axis=1)
-    Q = Q[jnp.argsort(order)] * alive
+    Q = Q[jnp.argsort(order)] * active
     R, penalised = Q.T @ (root_w[:, None] * roots), divide(Q, root_w[:, None])
     largest = values[:, -1] * jnp.nanmedian(jnp.where(weights.counted, weights.values, jnp.nan))
     if owners.count == 1:
-        u, s, vt = finished(svd_by_eigh(R, alive)[0], alive)
+        u, s, vt = finished(svd_by_eigh(R, active)[0], active)
         s2 = jnp.where(squares(vt * (visible > 0), 1) > 0.5, s**2, 0)
-        return _one_penalty(s2, penalised @ u * alive, alive, weights, intercept, ratio).replace(largest=largest)
-    basis, _ = spanned_by(penalised[:, :0], penalised, alive, jnp.zeros((), int), weights, intercept)
+        return _one_penalty(s2, penalised @ u * active, active, weights, intercept, ratio).replace(largest=largest)
+    basis, _ = spanned_by(penalised[:, :0], penalised, active, jnp.zeros((), int), weights, intercept)
     reach = norms(R, 0)
-    engine = reduced(R, alive, owners, None, reach, divide(1.0, reach), jnp.ones((), K.dtype), dual=True)
+    engine = reduced(R, active, owners, None, reach, divide(1.0, reach), jnp.ones((), K.dtype), dual=True)
     return Decomposition(basis=basis, engine=engine, largest=largest, ratio=ratio)
 
 

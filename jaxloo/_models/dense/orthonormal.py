@@ -57,13 +57,13 @@ def centre_of(rows: Array, w: Array, intercept: bool) -> Centre:
 
 
 class Orthonormal(Tree):
-    """Centred X = QR, where Q = centre(rows)·to_basis and QᵀWQ = diag(alive)."""
+    """Centred X = QR, where Q = centre(rows)·to_basis and QᵀWQ = diag(active)."""
 
     centre: Centre
     to_basis: Array
-    R: Array  # (r, p), rows that are alive first, the rest zero
+    R: Array  # (r, p), rows that are active first, the rest zero
     right_inverse: Array  # (p, r)
-    alive: Array
+    active: Array
     condition: Array  # of the columns scaled to unit length, where the fast route was not enough
     noise: Array  # (p,): each column's rounding, as far as it falls on directions too weak for float32
     evenness: Array | float = 1.0  # a direction seen only in rows of typical weight is this much smaller for it
@@ -96,16 +96,16 @@ def _fast_qr(X: Array, w: Array, intercept: bool) -> tuple[Orthonormal, Array, A
 
 
 @jit()
-def _cholesky_qr(normal: Array, centre: Centre, alive: Array | None = None) -> tuple[Orthonormal, Array]:
-    alive = jnp.ones(len(normal), bool) if alive is None else alive
-    upper, inverse, accurate = cholesky(normal + jnp.diag(~alive))
-    upper, inverse = upper * alive, inverse * alive
+def _cholesky_qr(normal: Array, centre: Centre, active: Array | None = None) -> tuple[Orthonormal, Array]:
+    active = jnp.ones(len(normal), bool) if active is None else active
+    upper, inverse, accurate = cholesky(normal + jnp.diag(~active))
+    upper, inverse = upper * active, inverse * active
     found = Orthonormal(
         centre=centre,
         to_basis=inverse,
         R=upper,
         right_inverse=inverse,
-        alive=alive,
+        active=active,
         condition=jnp.ones((), normal.dtype),
         noise=jnp.zeros(len(normal), normal.dtype),
     )
@@ -204,22 +204,22 @@ def _reveal_rank(
     log_typical = jnp.sum(jnp.log(jnp.where(w > 0, w / jnp.max(w), 1))) / jnp.sum(w > 0, dtype=w.dtype)
     evenness = jnp.exp(log_typical / 2) * jnp.sqrt(jnp.sum(w > 0, dtype=w.dtype) * jnp.max(w) / jnp.sum(w))
     ceiling = computed * evenness * eps(w) ** _COMPUTED_DIGITS
-    alive = (s > noise) & ~is_rounding(jnp.where(s > noise, s, 0), ceiling, eps(w))
-    order = jnp.argsort(~alive, stable=True)
-    alive, s, vt, directions = alive[order], s[order], vt[order], directions[:, order]
+    active = (s > noise) & ~is_rounding(jnp.where(s > noise, s, 0), ceiling, eps(w))
+    order = jnp.argsort(~active, stable=True)
+    active, s, vt, directions = active[order], s[order], vt[order], directions[:, order]
 
     # What a weak direction loses to rounding, or to being taken for zero. Their errors average, and do not add.
-    lost = (s * FLOAT32_CONDITION_LIMIT < jnp.max(s)) * _WEAK_ULPS * eps(w) * jnp.max(s) + ~alive * s
+    lost = (s * FLOAT32_CONDITION_LIMIT < jnp.max(s)) * _WEAK_ULPS * eps(w) * jnp.max(s) + ~active * s
     lost *= divide(jnp.max(lost), norms(lost, 0))
 
-    whiten = divide(vt.T, s, alive)
+    whiten = divide(vt.T, s, active)
     rough = Orthonormal(
         centre=centre,
         to_basis=whiten,
         R=s[:, None] * directions.T * spread,
-        right_inverse=divide(divide(directions, s, alive), spread[:, None]),
-        alive=alive,
-        condition=jnp.max(divide(jnp.max(s), s, alive)),
+        right_inverse=divide(divide(directions, s, active), spread[:, None]),
+        active=active,
+        condition=jnp.max(divide(jnp.max(s), s, active)),
         noise=spread * norms(directions * lost, 1),
         evenness=evenness,
     )
@@ -244,7 +244,7 @@ def _singular_directions(cosines: Array, length: Array) -> tuple[Array, Array]:
 
 @jit()
 def _polish(rough: Orthonormal, normal: Array) -> Orthonormal:
-    step, _ = _cholesky_qr(normal, rough.centre, rough.alive)
+    step, _ = _cholesky_qr(normal, rough.centre, rough.active)
     return rough.replace(
         to_basis=rough.to_basis @ step.to_basis, R=step.R @ rough.R, right_inverse=rough.right_inverse @ step.to_basis
     )

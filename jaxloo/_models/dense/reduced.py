@@ -75,7 +75,7 @@ def _(primals: tuple[Stack, Array], tangents: tuple[Stack, Array]) -> tuple[Fact
 class Reduced(Engine):
     stack: Stack
     owners: Owners
-    alive: Array
+    active: Array
     log_unit: Array  # (m,): the log of the squared norm that each bottom row was divided by
     unit: Array | None  # the primal form works on γ·unit, whose columns have unit length
     smallest: Array  # (k,): the log of the smallest squared column norm under each penalty
@@ -97,7 +97,7 @@ class Reduced(Engine):
         log_scale = self.sign * bounded[self.owners.labels] + self.log_unit
         factors = orthonormalised(self.stack, log_scale)
         if self.dual:
-            factors = factors.replace(W1=factors.W1 * self.alive[:, None])
+            factors = factors.replace(W1=factors.W1 * self.active[:, None])
         if log_lam.dtype == jnp.float32:
             trusted = jnp.minimum(self.condition, self._amplification(factors, log_scale)) <= FLOAT32_CONDITION_LIMIT
             factors = factors.replace(W1=factors.W1 * jnp.where(trusted, 1, jnp.nan))
@@ -129,7 +129,7 @@ class Reduced(Engine):
         return second_order(self, log_lam)
 
     def footprint(self, rows: int) -> int:
-        return (rows + 6 * len(self.alive)) * (len(self.alive) + len(self.log_unit))
+        return (rows + 6 * len(self.active)) * (len(self.active) + len(self.log_unit))
 
 
 class Factorised(Shrinkage):
@@ -142,11 +142,11 @@ class Factorised(Shrinkage):
     floored: Array
 
     def _other(self, z: Array) -> Array:
-        return _beside(self.factors.W1, self.factors.W2, self.engine.alive[:, None] * z)
+        return _beside(self.factors.W1, self.factors.W2, self.engine.active[:, None] * z)
 
     def other_roots(self) -> tuple[Array, Array]:
         W1, W2 = self.factors.W1, self.factors.W2
-        return jnp.diag(self.engine.alive) - W1 @ W1.T, W1 @ W2.T
+        return jnp.diag(self.engine.active) - W1 @ W1.T, W1 @ W2.T
 
     def removed(self, z: Array) -> Array:
         return self.factors.W1 @ (self.factors.W1.T @ z) if self.engine.dual else self._other(z)
@@ -217,7 +217,7 @@ def by_penalty(owners: Owners, logs: Array) -> tuple[Array, Array]:
 
 def reduced(
     R: Array,
-    alive: Array,
+    active: Array,
     owners: Owners,
     overlap: Array | None,
     reach: Array,
@@ -248,7 +248,7 @@ def reduced(
         high=high,
         stack=lax.stop_gradient(stack),
         owners=owners,
-        alive=alive,
+        active=active,
         log_unit=log_unit,
         unit=unit,
         smallest=smallest,

@@ -15,7 +15,7 @@ class Spectral(Engine):
     """In the basis of left singular vectors, H = diag(s²/(s² + λ))."""
 
     log_s2: Array  # (r,)
-    alive: Array
+    active: Array
     right: Array  # γ = rightᵀ·mix·Hz
     mix: Array | None = None  # lets wide data use X itself as `right`
     defect: Array | None = None  # I − UᵀR·rightᵀ, which is rounding
@@ -26,7 +26,7 @@ class Spectral(Engine):
     def at(self, log_lam: Array) -> "Filter":
         log_lam, visible = log_lam[0], self.log_s2 > -jnp.inf
         ratio = jnp.where(visible, log_lam - jnp.where(visible, self.log_s2, 0), jnp.inf)
-        removing = jnp.where(self.alive, _logistic(ratio), 0)
+        removing = jnp.where(self.active, _logistic(ratio), 0)
         return Filter(engine=self, log_lam=log_lam, log_ratio=ratio, removing=removing)
 
 
@@ -77,7 +77,7 @@ class Filter(Shrinkage):
         # The first projection leaves rounding the size of v, which would swamp a large column's tiny entry.
         unseen = v - self._from_basis(s2 * z)
         unseen -= self._from_basis(s2 * self._to_basis(unseen))
-        has_null_space = (jnp.sum(engine.alive) < len(v)) & (self.log_lam > -jnp.inf)
+        has_null_space = (jnp.sum(engine.active) < len(v)) & (self.log_lam > -jnp.inf)
         z = z if engine.defect is None else z + engine.defect.T @ self.kept(z)
         return self.gamma(z) + unseen * jnp.exp(-jnp.where(has_null_space, self.log_lam, jnp.inf))
 
@@ -101,17 +101,17 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return value, value * _logistic(-x) * dx
 
 
-def spectral(log_s2: Array, alive: Array, right: Array, mix: Array | None = None) -> Spectral:
-    log_s2 = jnp.where(alive, log_s2, -jnp.inf)
+def spectral(log_s2: Array, active: Array, right: Array, mix: Array | None = None) -> Spectral:
+    log_s2 = jnp.where(active, log_s2, -jnp.inf)
     visible = log_s2 > -jnp.inf
     low = jnp.min(jnp.where(visible, log_s2, jnp.inf), initial=jnp.inf)
     ends = jnp.where(jnp.any(visible), jnp.stack([low, jax.nn.logsumexp(log_s2)]), 0)
-    return Spectral(low=ends[:1], high=ends[1:], log_s2=log_s2, alive=alive, right=right, mix=mix)
+    return Spectral(low=ends[:1], high=ends[1:], log_s2=log_s2, active=active, right=right, mix=mix)
 
 
-def spectral_from_svd(R: Array, alive: Array, svd: tuple[Array, Array, Array]) -> tuple[Spectral, Array]:
+def spectral_from_svd(R: Array, active: Array, svd: tuple[Array, Array, Array]) -> tuple[Spectral, Array]:
     """The engine, and the rotation into its basis."""
     u, s, vt = svd
-    alive = alive[: len(s)] & (s > 0)
-    u, right = u * alive, divide(vt, s[:, None], alive[:, None])
-    return spectral(2 * jnp.log(s), alive, right).replace(defect=u.T @ (u - R @ right.T)), u
+    active = active[: len(s)] & (s > 0)
+    u, right = u * active, divide(vt, s[:, None], active[:, None])
+    return spectral(2 * jnp.log(s), active, right).replace(defect=u.T @ (u - R @ right.T)), u

@@ -40,8 +40,8 @@ class StandardForm(Tree):
     to_free: Array  # from the centred rows to the free basis
     to_penalised: Array
     free_df: Array
-    R: Array  # rows that are alive first, the rest zero
-    alive: Array
+    R: Array  # rows that are active first, the rest zero
+    active: Array
     coefficients: Coefficients
 
 
@@ -53,7 +53,7 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
             to_penalised=qr.to_basis,
             free_df=jnp.zeros((), int),
             R=R,
-            alive=qr.alive,
+            active=qr.active,
             coefficients=Coefficients(penalised=penalties.penalised),
         )
 
@@ -71,7 +71,7 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
     # Squaring those loses nothing near s = 1, where the rank is decided.
     stack, T, _ = graded_basis(jnp.concatenate([M, jnp.eye(M.shape[1], dtype=M.dtype)]))
     top = stack[: len(M)]
-    vectors = lapack.eigh(jnp.diag(~qr.alive) - top @ top.T)[1] * qr.alive[:, None]
+    vectors = lapack.eigh(jnp.diag(~qr.active) - top @ top.T)[1] * qr.active[:, None]
     u = vectors[:, : M.shape[1]]
     images = M.T @ u
     s = norms(images, 0)
@@ -80,8 +80,8 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
     seen = jnp.cumsum(~counts) == 0
     u, free_df = u * seen, jnp.sum(seen)
 
-    alive = jnp.arange(len(R)) < jnp.sum(qr.alive) - free_df
-    rest = jnp.roll(vectors, -free_df, axis=1) * alive
+    active = jnp.arange(len(R)) < jnp.sum(qr.active) - free_df
+    rest = jnp.roll(vectors, -free_df, axis=1) * active
     coefficients = Coefficients(
         penalised=penalties.penalised, free=directions @ _least_norm(M, u, top.T @ u, T), coupling=u.T @ R
     )
@@ -90,7 +90,7 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
         to_penalised=qr.to_basis @ rest,
         free_df=free_df,
         R=rest.T @ R,
-        alive=alive,
+        active=active,
         coefficients=coefficients,
     )
 

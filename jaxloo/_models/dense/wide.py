@@ -42,15 +42,15 @@ def by_eigh(X: Array, weights: Weights, intercept: bool) -> tuple[Centre, Found,
 def _from_spectrum(
     spectrum: tuple[Array, Array, Array], centre: Centre, weights: Weights, intercept: bool
 ) -> tuple[Found, Array]:
-    (s2, U, alive), w = spectrum, weights.values
+    (s2, U, active), w = spectrum, weights.values
     # Light rows feel the rounding of heavy ones.
     evenness = jnp.sqrt(jnp.min(w, where=weights.counted, initial=jnp.inf) / jnp.max(w))
     least = eps(s2) * s2[-1] / jnp.maximum(tolerance(s2), _LARGE_BOUND * evenness * (len(s2) >= LARGE))
-    accurate = jnp.all(~alive | (least < s2))
+    accurate = jnp.all(~active | (least < s2))
     s2 = jnp.maximum(s2, eps(s2) ** 2 * s2[-1])  # a direction that rounding has hidden still has a coefficient
-    basis, _ = spanned_by(U[:, :0], U, alive, jnp.zeros((), int), weights, intercept)
-    mix = w[:, None] * U / jnp.where(alive, s2, 1)
-    engine = spectral(jnp.log(s2), alive, U[:, :0], mix).replace(defect=jnp.zeros_like(mix))
+    basis, _ = spanned_by(U[:, :0], U, active, jnp.zeros((), int), weights, intercept)
+    mix = w[:, None] * U / jnp.where(active, s2, 1)
+    engine = spectral(jnp.log(s2), active, U[:, :0], mix).replace(defect=jnp.zeros_like(mix))
     return (basis, engine, ~accurate & jnp.all(jnp.isfinite(centre.offset))), jnp.log(least)
 
 
@@ -69,7 +69,7 @@ def by_turned_rows(rough: Found, weights: Weights, intercept: bool) -> Found:
 def _turn(centred: Array, rough: Basis, weights: Weights) -> tuple[Array, tuple[Array, Array, Array]]:
     """UᵀWX, longest row first, and the root of its square."""
     rows, square = outer_of_product(centred, _weighted_transpose(rough, weights))
-    return rows, _root(square, rough.alive[::-1], weights)
+    return rows, _root(square, rough.active[::-1], weights)
 
 
 @jit()
@@ -78,12 +78,12 @@ def _weighted_transpose(rough: Basis, weights: Weights) -> Array:
 
 
 @jit()
-def _root(square: Array, alive: Array, weights: Weights) -> tuple[Array, Array, Array]:
+def _root(square: Array, active: Array, weights: Weights) -> tuple[Array, Array, Array]:
     """L with LLᵀ = square, L⁻ᵀ, and whether they will do."""
     # A row that depends on the others gets a pivot the size of rounding, and not zero.
     w, rounding = weights.values, eps(square) * jnp.sqrt(square[0, 0])
-    upper, inverse = lapack.cholesky(square + jnp.diag(rounding**2 + ~alive))
-    upper, inverse = upper * alive, inverse * alive
+    upper, inverse = lapack.cholesky(square + jnp.diag(rounding**2 + ~active))
+    upper, inverse = upper * active, inverse * active
     accurate = survives_squaring(square, inverse * (jnp.diagonal(upper) > 1e3 * rounding))
     even = jnp.all(~weights.counted | (w > eps(w) ** 0.5 * jnp.max(w)))  # U loses the digits of light rows
     return upper.T, inverse, accurate & even
@@ -94,14 +94,14 @@ def _from_root(
     rough: Basis, root: Array, inverse: Array, weights: Weights, intercept: bool
 ) -> tuple[Found, Array, Array]:
     """Also whether some leverage is near 1, and the combinations of the turned rows that were taken for zero."""
-    U, spanned = rough.penalised[:, ::-1], rough.alive[::-1]
+    U, spanned = rough.penalised[:, ::-1], rough.active[::-1]
     (turn, s, vt), accurate = refined(jnp.eye(len(U), dtype=U.dtype), root, spanned)
     # Above this, no scaling of the columns would make a direction count as null.
-    alive = s > RANK_ULPS * tolerance(s) * jnp.max(s)
-    engine, rotation = spectral_from_svd(root, alive, (turn, s, vt))
+    active = s > RANK_ULPS * tolerance(s) * jnp.max(s)
+    engine, rotation = spectral_from_svd(root, active, (turn, s, vt))
     engine = engine.replace(right=U[:, :0], mix=inverse @ engine.right.T)
-    basis, delicate = spanned_by(U[:, :0], U @ rotation, alive, jnp.zeros((), int), weights, intercept)
-    return (basis, engine, ~accurate), delicate, turn * (spanned & ~alive)
+    basis, delicate = spanned_by(U[:, :0], U @ rotation, active, jnp.zeros((), int), weights, intercept)
+    return (basis, engine, ~accurate), delicate, turn * (spanned & ~active)
 
 
 @jit()

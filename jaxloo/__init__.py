@@ -13,16 +13,18 @@ from jaxloo._models.local import local_polynomial
 from jaxloo._models.probes import hutchinson
 from jaxloo._models.series.constructors import smoothing_spline, whittaker
 from jaxloo._models.streaming import stream
-from jaxloo._scores.criteria import df, gcv, hat_diag, log_lam_range, loo, loo_error, loo_residuals, reml
+from jaxloo._scores.criteria import df, gcv, hat_diag, loo, loo_error, loo_residuals, reml
 from jaxloo._scores.fitting import fit
 from jaxloo._scores.folds import fold_cv
 from jaxloo._scores.influence import Influence, influence
 from jaxloo._scores.paths import Path, one_standard_error, path
 from jaxloo._scores.probe_error import probe_error
+from jaxloo._scores.ranges import log_lam_range
 from jaxloo._scores.stream_loo import stream_loo
 from jaxloo._tuning.descent import History
 from jaxloo._tuning.jointly import TunedJointly, tune_jointly
-from jaxloo._tuning.tune import Tuned, tune
+from jaxloo._tuning.result import Tuned
+from jaxloo._tuning.tune import tune
 
 __all__ = [
     "AdditiveFit",

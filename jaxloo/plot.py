@@ -16,10 +16,12 @@ from jaxloo._models.additive.model import AdditiveFit
 from jaxloo._models.additive.terms import Factor, Smooth
 from jaxloo._models.probes import Probed
 from jaxloo._scores import criteria, paths
-from jaxloo._scores.objective import Criterion, criterion_name
+from jaxloo._scores.built_in import Criterion
+from jaxloo._scores.objective import criterion_name
 from jaxloo._scores.probe_error import probe_error
+from jaxloo._scores.ranges import log_lam_range
+from jaxloo._tuning.result import Tuned
 from jaxloo._tuning.summary import penalty_names
-from jaxloo._tuning.tune import Tuned
 
 
 def _axes(ax: Axes | None, x: Any, y: Any) -> Axes:
@@ -36,7 +38,7 @@ def _mean_over_targets(scores: Any) -> np.ndarray:
 
 
 def _grid(smoother: Smoother, points: int) -> np.ndarray:
-    low, high = (np.asarray(end) for end in criteria.log_lam_range(smoother))
+    low, high = (np.asarray(end) for end in log_lam_range(smoother))
     return np.linspace(low + 0.1 * (high - low), high - 0.1 * (high - low), points)
 
 

@@ -58,6 +58,8 @@ class Model(Data):
     penalty_shape: tuple[int, ...] | None = static()  # of the user's log_lam: (), (k,), or None for none
     penalty_names: tuple[str, ...] | None = static(default=None)
 
+    uses_namespace: ClassVar[bool] = False  # whether its range, core and floor can be found in NumPy too
+
     @abstractmethod
     def at(self, log_lam: Array) -> Solution:
         """The solution at `log_lam`."""

@@ -14,26 +14,31 @@ from jax.custom_batching import custom_vmap
 from jaxloo._core.platforms import by_platform
 from jaxloo._core.rows import map_blocks
 from jaxloo._core.tree import moving, shifted
-from jaxloo._core.types import T
+from jaxloo._core.types import PyTree, T
 
 CHUNK_NUMBERS = 2**23  # 64 MB: enough to keep a CPU's products wide
 _CACHED_NUMBERS = 2**20
 _ACCELERATOR_NUMBERS = 2**27  # 1 GB: a step costs microseconds there whatever its size, so steps must be few
 
 
-def map_chunks(function: Callable[..., Any], *stacks: Any, footprint: int, budget: int = CHUNK_NUMBERS) -> Any:
+def chunk_length(footprint: int, cpu: bool, budget: int = CHUNK_NUMBERS) -> int:
+    """How many calls that each hold `footprint` numbers go in a chunk."""
+    return max(1, (budget if cpu else max(budget, _ACCELERATOR_NUMBERS)) // max(footprint, 1))
+
+
+def map_chunks(function: Callable[..., T], *stacks: PyTree, footprint: int, budget: int = CHUNK_NUMBERS) -> T:
     """`vmap` in bounded memory, where one call holds `footprint` numbers. A chunk on a CPU holds `budget`."""
     length = len(jax.tree.leaves(stacks)[0])
 
-    def chunks(numbers: int) -> int:
-        return max(1, -(-length // max(1, numbers // max(footprint, 1))))
+    def chunks(cpu: bool) -> int:
+        return max(1, -(-length // chunk_length(footprint, cpu, budget)))
 
-    def run(count: int) -> Any:
+    def run(count: int) -> T:
         if count == length > 1:
             return lax.map(lambda items: jax.checkpoint(function)(*items), stacks)
         return map_blocks(jax.vmap(function), stacks, count)
 
-    return by_platform(run, cpu=chunks(budget), accelerator=chunks(max(budget, _ACCELERATOR_NUMBERS)))
+    return by_platform(run, cpu=chunks(True), accelerator=chunks(False))
 
 
 @custom_vmap
@@ -73,7 +78,7 @@ def in_chunks_under_vmap(compute: Callable[[], T], footprint: int) -> T:
     differentiable = jax.custom_jvp(chunked)
 
     @functools.partial(differentiable.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> Any:
+    def _(primals: PyTree, tangents: PyTree) -> Any:
         directions, place = moving(tangents[0])
         zeros = [jnp.zeros_like(d) for d in directions]
         return jax.jvp(lambda *change: plain(shifted(primals[0], place(change))), zeros, directions)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloo._core.precision import is_untransformed
 from jaxloo._core.tree import is_concrete, is_numpy, namespace
 from jaxloo._core.types import Numbers, T
 
 
 def while_loop(going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-    """`lax.while_loop`, or Python's for a state in NumPy."""
-    if not is_numpy(state):
+    """`lax.while_loop`, or Python's for a state in NumPy or outside any transformation."""
+    if not (is_untransformed() or is_numpy(state)):
         return lax.while_loop(going, step, state)
     while going(state):
         state = step(state)
@@ -40,6 +41,11 @@ def updated(array: Array, index: Any, values: Array | float) -> Array:
     result = array.copy()
     result[index] = values
     return result
+
+
+def running_max(array: Array) -> Array:
+    """Along the last axis."""
+    return np.maximum.accumulate(array, axis=-1) if is_numpy(array) else lax.cummax(array, array.ndim - 1)  # type: ignore[return-value]
 
 
 def segment_reduce(operation: Literal["add", "max", "min"], values: Array, labels: Numbers, count: int) -> Array:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
 import psutil
 from jax import Array, lax
 
@@ -24,6 +25,12 @@ def by_platform(compute: Callable[[S], T], *, cpu: S, accelerator: S) -> T:
 def on_one_cpu(array: object) -> bool:
     """Whether this concrete array is in a JAX buffer that NumPy can share."""
     return isinstance(array, Array) and [device.platform for device in array.devices()] == [CPU]
+
+
+def on_cpus(array: Array) -> bool:
+    """Whether this concrete array is on CPUs, or, being NumPy's, would go to one."""
+    array = array if isinstance(array, Array) else jax.device_put(False)
+    return all(device.platform == CPU for device in array.devices())
 
 
 def cpu_threads() -> int:

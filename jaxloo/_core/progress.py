@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxloo._core.tree import is_numpy
+
 # Compiled code finds its bar by number, so that a new bar compiles nothing.
 _open_bars: dict[int, Any] = {}
 _numbers = itertools.count()
@@ -41,7 +43,9 @@ def step_counter(wanted: bool) -> Iterator[Any]:
 
 
 def count_step(number: Array | None, score: Array) -> None:
-    if number is not None:
+    if number is not None and is_numpy(score):
+        _advance(number, score)
+    elif number is not None:
         jax.debug.callback(_advance, number, score)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxloo._core.types import PyTree
+from jaxloo._core.types import PyTree, T
 from jaxloo._core.version import __version__
 
 _JAX_ARRAYS = (jax.Array, jax.core.Tracer)
@@ -35,7 +35,8 @@ class Tree(abc.ABC):  # noqa: B024
 
     def __getstate__(self) -> dict[str, Any]:
         # With x64 off, JAX would narrow its own float64 arrays when they are unpickled.
-        fields = jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, vars(self))
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        fields = jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, fields)
         return {**fields, "__version__": __version__}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -62,8 +63,15 @@ def namespace(tree: PyTree) -> ModuleType:
     return np if is_numpy(tree) else jax.numpy
 
 
+def fetched(tree: T) -> T:
+    """The results of a compiled function in NumPy, unless they are traced."""
+    return jax.tree.map(np.asarray, tree) if is_concrete(tree) else tree
+
+
 def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
-    """`jnp.where` with a scalar condition, over two trees."""
+    """`where`, over two trees."""
+    if isinstance(condition, np.ndarray | np.bool_) and condition.ndim == 0:
+        return chosen if condition else otherwise
     xp = namespace((condition, chosen, otherwise))
     return jax.tree.map(lambda a, b: xp.where(condition, a, b), chosen, otherwise)
 

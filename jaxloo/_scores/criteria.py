@@ -1,169 +1,216 @@
 """Leverages and cross-validation scores, for any smoother."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 
-from jaxloo._contract.model import check_model
+from jaxloo._contract.model import Model, Solution, check_model
 from jaxloo._contract.smoother import Hat, Loss, Smoother
-from jaxloo._core.precision import answer, jit, narrowed
 from jaxloo._core.tree import is_concrete
-from jaxloo._inputs import read_numbers
+from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._inputs.arrays import read_numbers
 from jaxloo._linalg.arithmetic import divide, squares
-from jaxloo._scores.dispatch import evaluate, own_rows
-from jaxloo._scores.surrogates import Keywords, at_one_lam
+from jaxloo._scores.built_in import built_in
+from jaxloo._scores.dispatch import evaluate, evaluate_checked, own_rows
 
 
-@at_one_lam()
-def hat_diag(smoother: Smoother, log_lam: Any = None) -> Array:
-    """The leverages hᵢ = Hᵢᵢ, one a row. A row of weight zero has leverage zero."""
+def _hat_diag(smoother: Smoother, hat: Hat, _: None) -> Array:
+    return jnp.where(smoother.weights.counted, hat.leverages(), 0)
+
+
+@built_in(_hat_diag)
+def hat_diag(smoother: Smoother, log_lam: ArrayLike = None) -> Array:
+    """The leverages hᵢ = Hᵢᵢ: how far each row's fitted value moves with its own y.
+
+    Args:
+        smoother, log_lam: as for `loo`.
+
+    Returns:
+        (n,), or (n, targets) with a λ for each target. A row of weight zero has leverage zero.
+
+    >>> import jaxloo as jl
+    >>> print(jl.hat_diag(jl.ols([[-1], [0], [1]], [1, 0, 1])).round(3))
+    [0.833 0.333 0.833]
+    """
     return evaluate(_hat_diag, smoother, log_lam, direct=True, trim=own_rows)
 
 
-def _hat_diag(smoother: Smoother, log_lam: Array, _: None) -> Array:
-    return jnp.where(smoother.weights.counted, smoother.at(log_lam).leverages(), 0)
+def _df(model: Model, solution: Solution, _: None) -> Array:
+    return solution.df()
 
 
-@at_one_lam()
-def df(smoother: Smoother, log_lam: Any = None) -> Array:
-    """The effective degrees of freedom, tr H. An intercept counts as one."""
+def df_at(model: Model, log_lam: Array) -> Array:
+    """For a log λ that is already checked."""
+    return evaluate_checked(_df, model, log_lam, None)
+
+
+@built_in(_df, check=check_model)
+def df(smoother: Model, log_lam: ArrayLike = None) -> Array:
+    """The effective degrees of freedom, tr H. An intercept counts as one.
+
+    Args:
+        smoother, log_lam: as for `loo`.
+
+    Returns:
+        One number, or (targets,) with a λ for each target.
+
+    >>> import jaxloo as jl
+    >>> round(float(jl.df(jl.ridge([[-1], [0], [1]], [1, 0, 1]), 0.0)), 3)
+    1.667
+    """
     return evaluate(_df, smoother, log_lam, direct=True)
 
 
-def _df(smoother: Smoother, log_lam: Array, _: None) -> Array:
-    return smoother.at(log_lam).df()
-
-
-@at_one_lam()
-def loo_residuals(smoother: Smoother, log_lam: Any = None) -> Array:
-    """Each row's error when the model is refitted without it: rᵢ = eᵢ/(1 − hᵢ), in y's units.
-
-    It is NaN where hᵢ = 1. In a row of weight zero it is the prediction error.
-    """
-    return evaluate(_loo_residuals, smoother, log_lam, direct=True, trim=own_rows)
-
-
-def _loo_residuals(smoother: Smoother, log_lam: Array, _: None) -> Array:
-    hat = smoother.at(log_lam)
+def _loo_residuals(smoother: Smoother, hat: Hat, _: None) -> Array:
     r, undefined = hat.loo_residuals()
     return smoother.shaped(with_uncounted_rows(hat, jnp.where(undefined[:, None], jnp.nan, r)))
 
 
-def with_uncounted_rows(hat: Hat, errors: Array) -> Array:
+def with_uncounted_rows(solution: Solution, errors: Array) -> Array:
     """Put the prediction error in rows of weight zero."""
-    if hat.response.missing is None:
+    if solution.response.missing is None:
         return errors
-    unseen = jnp.where(hat.response.missing, jnp.nan, hat.response.y - hat.fitted())
-    return jnp.where(hat.weights.counted[:, None], errors, unseen)
+    unseen = jnp.where(solution.response.missing, jnp.nan, solution.response.y - solution.fitted())
+    return jnp.where(solution.weights.counted[:, None], errors, unseen)
 
 
-@at_one_lam()
-def loo(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
-    """The leave-one-out score Σwr²/Σw, from one fit. It is +inf if some row has leverage 1.
+@built_in(_loo_residuals)
+def loo_residuals(smoother: Smoother, log_lam: ArrayLike = None) -> Array:
+    """Each row's error when the model is refitted without it: rᵢ = eᵢ/(1 − hᵢ), in y's units.
 
-    `loss` replaces the square. It maps residuals to losses, as `jnp.abs` and `optax.huber_loss` do.
+    Args:
+        smoother, log_lam: as for `loo`.
+
+    Returns:
+        An array shaped like y. It is NaN where hᵢ = 1. In a row of weight zero it is the prediction error.
 
     >>> import jaxloo as jl
-    >>> round(float(jl.loo(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
-    3.0
+    >>> print(jl.loo_residuals(jl.ols([[-1], [0], [1]], [1, 0, 1])).round(6))
+    [ 2. -1.  2.]
     """
-    return evaluate(_loo, smoother, log_lam, read_loss(loss), direct=True)
+    return evaluate(_loo_residuals, smoother, log_lam, direct=True, trim=own_rows)
 
 
-def read_loss(loss: Loss | None) -> Any:
+def read_loss(smoother: Smoother, loss: Loss | None = None) -> Loss | None:
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the residuals, such as jnp.abs, but is {loss!r}.")
     return loss if loss is None or isinstance(loss, Partial) else Partial(loss)
 
 
-def _loo(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
-    return smoother.shaped(smoother.at(log_lam).loo_total(loss) / smoother.weights.total)
-
-
-@at_one_lam()
-def loo_error(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
-    """The standard error of `loo`, as the weighted mean of the rows' losses taken to be independent."""
-    return evaluate(_loo_error, smoother, log_lam, read_loss(loss), direct=True)
-
-
-def _loo_error(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
-    (losses, undefined), w = smoother.at(log_lam).loo_losses(loss), smoother.weights
+def _loo_error(smoother: Smoother, hat: Hat, loss: Loss | None) -> Array:
+    (losses, undefined), w = hat.loo_losses(loss), smoother.weights
     shares = w.values / w.total
-    error = jnp.sqrt(squares(shares[:, None] * (losses - shares @ losses), 0) * w.count / (w.count - 1))
+    deviations = shares[:, None] * (losses - (shares @ losses)[None])
+    error = jnp.sqrt(squares(deviations, 0) * w.count / (w.count - 1))
     return smoother.shaped(jnp.where(jnp.any(undefined), jnp.inf, error))
 
 
-@at_one_lam()
-def reml(smoother: Smoother, log_lam: Any = None) -> Array:
-    """Minus the restricted log likelihood of the Gaussian model, with σ² profiled out.
+@built_in(_loo_error, read_loss)
+def loo_error(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None = None) -> Array:
+    """The standard error of `loo`, with the rows' losses ℓᵢ taken to be independent.
 
-    It is mgcv's REML score up to a constant, and undersmooths less often than GCV.
+    Its square is n/(n − 1) · Σ(wᵢ/Σw)²(ℓᵢ − LOO)².
+
+    Args:
+        smoother, log_lam, loss: as for `loo`.
+
+    Returns:
+        One number for each target.
+
+    >>> import jaxloo as jl
+    >>> round(float(jl.loo_error(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
+    1.0
     """
-    return evaluate(_reml, smoother, log_lam)
+    return evaluate(_loo_error, smoother, log_lam, read_loss(smoother, loss), direct=True)
 
 
-def _reml(smoother: Smoother, log_lam: Array, _: None) -> Array:
-    hat, w = smoother.at(log_lam), smoother.weights
-    log_determinant, contrasts = hat.log_determinant()
+def _loo(smoother: Smoother, hat: Hat, loss: Loss | None) -> Array:
+    return smoother.shaped(hat.loo_total(loss) / smoother.weights.total)
+
+
+@built_in(_loo, read_loss, standard_error=loo_error)
+def loo(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None = None) -> Array:
+    """The leave-one-out score Σwr²/Σw with rᵢ = eᵢ/(1 − hᵢ), from one fit.
+
+    Args:
+        smoother: from a constructor such as `ridge`.
+        log_lam: the natural log of λ: one number, one for each penalty, or those for each target. `ols` takes none.
+        loss: replaces the square. It maps residuals to losses, as `jnp.abs` and `optax.huber_loss` do.
+
+    Returns:
+        One score for each target. It is +inf if some row has leverage 1.
+
+    References:
+        Rifkin and Lippert (2007), Notes on Regularized Least Squares.
+
+    >>> import jaxloo as jl
+    >>> round(float(jl.loo(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
+    3.0
+    """
+    return evaluate(_loo, smoother, log_lam, read_loss(smoother, loss), direct=True)
+
+
+def _reml(smoother: Smoother, hat: Hat, _: None) -> Array:
+    w, (log_determinant, contrasts) = smoother.weights, hat.log_determinant()
     variance = hat.penalised_rss() / contrasts
     log_weights = jnp.sum(jnp.log(jnp.where(w.counted, w.values, 1)))
     score = (contrasts * (1 + jnp.log(2 * jnp.pi * variance)) - log_determinant - log_weights) / 2
     return smoother.shaped(jnp.where((log_determinant == -jnp.inf) | (contrasts <= 0), jnp.inf, score))
 
 
-def _gcv_keywords(_: Smoother, keywords: Keywords) -> Keywords:
-    return {name: read_gamma(value) if name == "gamma" else value for name, value in keywords.items()}
+@built_in(_reml, direct=False)
+def reml(smoother: Smoother, log_lam: ArrayLike = None) -> Array:
+    """Minus the restricted log likelihood of the Gaussian model, with σ² profiled out.
 
+    It is ½[m·(1 + log 2πσ²) − log det₊(I − H) − Σ log w], where σ² = yᵀW(I − H)y/m and m is n less the
+    unpenalised dimension. That is mgcv's REML score up to a constant. It undersmooths less often than GCV.
 
-@at_one_lam(_gcv_keywords)
-def gcv(smoother: Smoother, log_lam: Any = None, gamma: Any = 1.0) -> Array:
-    """Generalised cross-validation, (Σwe²/Σw)/(1 − γ·df/n)². It is +inf where γ·df ≥ n.
+    Args:
+        smoother, log_lam: as for `loo`. The smoother must be exact, and minimise a penalised sum of squares.
 
-    `gamma` above 1 (1.4 is usual) asks for smoother fits.
+    Returns:
+        One score for each target.
 
     >>> import jaxloo as jl
-    >>> round(float(jl.gcv(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
-    2.0
+    >>> smoother = jl.ridge([[-1], [0], [1]], [0, 1, 3])
+    >>> bool(jl.reml(smoother, -2.0) < jl.reml(smoother, 2.0))
+    True
     """
-    return evaluate(_gcv, smoother, log_lam, read_gamma(gamma), direct=True)
+    return evaluate(_reml, smoother, log_lam)
 
 
-def read_gamma(gamma: Any) -> Any:
+def _read_gamma(smoother: Smoother, gamma: ArrayLike = 1.0) -> Numbers:
     gamma = read_numbers("gamma", gamma)
     if gamma.shape != () or (is_concrete(gamma) and not 0 <= float(gamma) < np.inf):
         raise ValueError(f"gamma must be one finite number, not negative, but is {gamma}.")
-    return np.float64(gamma) if is_concrete(gamma) else gamma
+    return np.array(gamma, np.float64) if is_concrete(gamma) else gamma
 
 
-def _gcv(smoother: Smoother, log_lam: Array, gamma: Array) -> Array:
-    hat, w, gamma = smoother.at(log_lam), smoother.weights, gamma.astype(smoother.dtype)
+def _gcv(smoother: Smoother, hat: Hat, gamma: Array) -> Array:
+    w, gamma = smoother.weights, gamma.astype(smoother.dtype)
     rss, residual_df, scale = hat.gcv_terms()
     room = gamma * residual_df / w.count + (1 - gamma) / scale  # 1 − γ·df/n
     score = divide(rss / w.total, room**2, ~(room <= 0), jnp.inf)
     return smoother.shaped(jnp.where(gamma >= 0, score, jnp.nan))
 
 
-def log_lam_range(smoother: Smoother) -> tuple[Array, Array]:
-    """(low, high), shaped like log λ: beyond them, each penalty is effectively zero or infinite."""
-    check_penalised(smoother, "log_lam_range")
-    return answer(smoother.dtype, lambda: _log_lam_range(smoother.prepared()))
+@built_in(_gcv, _read_gamma)
+def gcv(smoother: Smoother, log_lam: ArrayLike = None, gamma: ArrayLike = 1.0) -> Array:
+    """Generalised cross-validation, (Σwe²/Σw)/(1 − γ·df/n)².
 
+    Args:
+        smoother, log_lam: as for `loo`.
+        gamma: above 1 (1.4 is usual) asks for smoother fits.
 
-@jit()
-def _log_lam_range(smoother: Smoother) -> tuple[Array, Array]:
-    low, high = (smoother.user_shape(end) for end in search_range(narrowed(smoother)))
-    return low, high
+    Returns:
+        One score for each target. It is +inf where γ·df ≥ n.
 
+    References:
+        Wahba (1990), Spline Models for Observational Data, chapter 4.
 
-def search_range(smoother: Smoother) -> tuple[Array, Array]:
-    low, high = (jnp.where(smoother.valid, end, jnp.nan) for end in lax.stop_gradient(smoother).log_lam_range())
-    return low, high
-
-
-def check_penalised(smoother: Smoother, function: str) -> None:
-    check_model(smoother)
-    if smoother.penalty_shape is None:
-        raise ValueError(f"{function} needs a smoother with a penalty, and this one has none; use ridge.")
+    >>> import jaxloo as jl
+    >>> round(float(jl.gcv(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
+    2.0
+    """
+    return evaluate(_gcv, smoother, log_lam, _read_gamma(smoother, gamma), direct=True)

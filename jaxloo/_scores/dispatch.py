@@ -9,29 +9,31 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxloo._contract.derivatives import Function, differentiable
+from jaxloo._contract.data import Response
+from jaxloo._contract.derivatives import differentiable
 from jaxloo._contract.model import Model, check_model
-from jaxloo._contract.smoother import Smoother
-from jaxloo._core.chunks import CHUNK_NUMBERS, in_chunks_under_vmap, map_chunks
+from jaxloo._core.chunks import CHUNK_NUMBERS, chunk_length, in_chunks_under_vmap, map_chunks
+from jaxloo._core.platforms import on_cpus
 from jaxloo._core.precision import answer, is_untransformed, jit, narrowed
 from jaxloo._core.rows import BLOCK_NUMBERS
 from jaxloo._core.small import as_small, rounded_up
 from jaxloo._core.tree import is_concrete
-from jaxloo._core.types import ArrayLike, PyTree
+from jaxloo._core.types import ArrayLike, PyTree, T
 from jaxloo._inputs import read_numbers
 from jaxloo._inputs.folds import Folds
 
 M = TypeVar("M", bound=Model)
+Function = Callable[[Any, Any, Any], PyTree]  # of a model, its solution at one λ, and options
 
 
-def read_log_lam(smoother: Smoother, log_lam: Any, name: str = "log_lam", grid: bool = False) -> Any:
+def read_log_lam(smoother: Model, log_lam: ArrayLike, name: str = "log_lam", grid: bool = False) -> Array:
     """Check log λ. The result has shape (k,) or (targets, k), after a leading axis if it is a grid."""
     check_model(smoother)
     shape, k = smoother.penalty_shape, smoother.penalty_count
     if shape is None:
         if log_lam is not None:
             raise TypeError(f"This smoother has no penalty, so it takes no {name}; leave it out, or use ridge.")
-        return np.zeros(0, smoother.dtype)
+        return np.zeros(0, smoother.dtype)  # type: ignore[return-value]
     if log_lam is None:
         raise TypeError(f"{name} is missing: this smoother needs the natural log of its penalty, or -inf for 0.")
     log_lam = read_numbers(name, log_lam)
@@ -52,13 +54,13 @@ def read_log_lam(smoother: Smoother, log_lam: Any, name: str = "log_lam", grid: 
 
 def evaluate(
     function: Function,
-    smoother: Smoother,
+    smoother: Model,
     log_lam: ArrayLike,
     options: PyTree = None,
     direct: bool = False,
-    trim: Callable[[PyTree, Smoother], PyTree] | None = None,
+    trim: Callable[[PyTree, Model], PyTree] | None = None,
 ) -> PyTree:
-    """Call `function(smoother, log_lam, options)`, which expects one λ of shape (k,), as a public function.
+    """Call `function(smoother, solution, options)` at the user's log λ, as a public function.
 
     Args:
         direct: as for `Model.prepared`.
@@ -69,7 +71,7 @@ def evaluate(
     padded, options = with_padding(smoother, options, log_lam)
 
     def compute() -> PyTree:
-        results = _evaluate(function, padded, log_lam, options)
+        results = evaluate_checked(function, padded, log_lam, options)
         if padded is smoother or trim is None:
             return results
         return jax.device_put(trim(jax.tree.map(np.asarray, results), smoother))
@@ -82,10 +84,15 @@ def own_rows(results: PyTree, smoother: Model) -> PyTree:
     return jax.tree.map(lambda a: a[: len(smoother.response.y)], results)
 
 
+def options_of_type(options: PyTree, kind: type[T]) -> list[T]:
+    return [
+        leaf for leaf in jax.tree.leaves(options, lambda option: isinstance(option, kind)) if isinstance(leaf, kind)
+    ]
+
+
 def with_padding(smoother: M, options: PyTree, others: PyTree = None) -> tuple[M, PyTree]:
     """The smoother and the options, padded if the call is eager and small. A user's loss sees the rows as they are."""
-    special = jax.tree.leaves(options, is_leaf=lambda option: isinstance(option, Partial | Folds))
-    if not (is_untransformed() and is_concrete(others)) or any(isinstance(option, Partial) for option in special):
+    if not (is_untransformed() and is_concrete(others)) or options_of_type(options, Partial):
         return smoother, options
     rows = rounded_up(len(smoother.response.y))
     if (small := as_small((smoother, options))) is None or (padded := small[0].padded(rows)) is small[0]:
@@ -98,36 +105,57 @@ def with_padding(smoother: M, options: PyTree, others: PyTree = None) -> tuple[M
 
 
 @jit("function")
-def _evaluate(function: Function, smoother: Smoother, log_lam: Array, options: Any) -> Any:
+def evaluate_checked(function: Function, smoother: Model, log_lam: Array, options: PyTree) -> PyTree:
+    """The same for a prepared smoother, and a log λ as `read_log_lam` gives it."""
     smoother, options = narrowed((smoother, options))
     log_lam = log_lam.astype(smoother.dtype)
 
-    def one(smoother: Smoother, log_lam: Array) -> Any:
+    def of_log_lam(smoother: Model, log_lam: Array, options: PyTree) -> PyTree:
+        return function(smoother, smoother.at(log_lam), options)
+
+    def one(smoother: Model, log_lam: Array) -> PyTree:
         poison = jnp.where(smoother.valid & ~jnp.any(jnp.isnan(log_lam)), 1, jnp.nan).astype(smoother.dtype)
-        return jax.tree.map(lambda a: a * poison, differentiable(function, smoother, log_lam, options))
+        return jax.tree.map(lambda a: a * poison, differentiable(of_log_lam, smoother, log_lam, options))
 
     if log_lam.ndim == 1:
         return one(smoother, log_lam)
-    results = map_targets(one, smoother, log_lam, footprint=smoother.costs.footprint)
+    results = map_targets(one, smoother, jnp.arange(len(log_lam)), log_lam, footprint=smoother.costs.footprint)
     return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), results)
 
 
-def map_targets(function: Callable[..., Any], smoother: Smoother, *each: Any, footprint: int) -> Any:
-    """Stack `function(smoother of one target, *each[j])` over the targets j, sharing the factorisation."""
-
-    def one(target: Array, *rest: Any) -> Any:
-        response = jax.tree.map(lambda a: a[..., target, None], smoother.response)
-        return function(smoother.replace(response=response, one_target=True), *rest)
-
-    return map_chunks(one, jnp.arange(smoother.response.y.shape[1]), *each, footprint=footprint)
+def only_target(smoother: M, target: Array) -> M:
+    """The smoother of one target, which shares the factorisation."""
+    return smoother.replace(response=_column(smoother.response, target), one_target=True)
 
 
-def map_grid(function: Callable[[Array], Any], smoother: Smoother, log_lams: Array, extra: int) -> Any:
-    """`function` at each point of a grid. It holds `extra` numbers beyond a fit's."""
-    footprint = smoother.costs.footprint + smoother.response.y.size + extra
-    least = BLOCK_NUMBERS if smoother.costs.by_products else CHUNK_NUMBERS
+@jit()
+def _column(response: Response, target: Array) -> Response:
+    return jax.tree.map(lambda a: a[..., target, None], response)
+
+
+def map_targets(function: Callable[..., T], smoother: Model, targets: Array, each: PyTree, footprint: int) -> T:
+    """Stack `function(smoother of targets[j], each[j])` over j."""
+    return map_chunks(lambda j, item: function(only_target(smoother, j), item), targets, each, footprint=footprint)
+
+
+def _grid_sizes(smoother: Model, extra: int) -> tuple[int, int]:
+    """The numbers that one point of a grid holds, and that a chunk of them may."""
+    costs = smoother.costs
     # Beside large data, chunks can grow with it, which keeps their products wide.
-    budget = max(least, max(leaf.size for leaf in jax.tree.leaves(smoother)) // 2)
+    half_of_data = max(leaf.size for leaf in jax.tree.leaves(smoother)) // 2
+    budget = max(BLOCK_NUMBERS if costs.by_products else CHUNK_NUMBERS, half_of_data)
+    return costs.footprint + smoother.response.y.size + extra, budget
+
+
+def points_at_once(smoother: Model, extra: int) -> int:
+    """How many points of a grid `map_grid` takes together, for a concrete smoother."""
+    footprint, budget = _grid_sizes(smoother, extra)
+    return chunk_length(footprint, on_cpus(smoother.response.y), budget)
+
+
+def map_grid(function: Callable[[Array], T], smoother: Model, log_lams: Array, extra: int) -> T:
+    """`function` at each point of a grid. It holds `extra` numbers beyond a solution's."""
+    footprint, budget = _grid_sizes(smoother, extra)
     return in_chunks_under_vmap(
         lambda: map_chunks(function, log_lams, footprint=footprint, budget=budget),
         min(footprint * len(log_lams), budget),

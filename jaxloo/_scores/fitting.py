@@ -1,20 +1,22 @@
 """The model at one λ."""
 
-from typing import Any
-
 import jax.numpy as jnp
-from jax import Array
 
-from jaxloo._contract.model import Model
+from jaxloo._contract.model import Model, Solution
 from jaxloo._contract.predictor import Fit
-from jaxloo._contract.smoother import Smoother
-from jaxloo._core.types import PyTree
+from jaxloo._core.types import ArrayLike, PyTree
 from jaxloo._scores.criteria import with_uncounted_rows
 from jaxloo._scores.dispatch import evaluate, own_rows
 
 
-def fit(smoother: Smoother, log_lam: Any = None) -> Fit:
-    """Fit the model at `log_lam`.
+def fit(smoother: Model, log_lam: ArrayLike = None) -> Fit:
+    """Fit the model at one λ: ŷ = Hy, and all that predicting needs.
+
+    Args:
+        smoother, log_lam: as for `loo`.
+
+    Returns:
+        A `Fit`.
 
     >>> import jaxloo as jl
     >>> line = jl.fit(jl.ols([[0], [1], [2]], [1, 3, 5]))
@@ -31,10 +33,11 @@ def _trimmed(results: dict[str, PyTree], model: Model) -> dict[str, PyTree]:
     return {**results, **by_row, "parameters": model.unpadded(results["parameters"])}
 
 
-def _fit(smoother: Smoother, log_lam: Array, _: None) -> dict[str, Any]:
-    hat = smoother.at(log_lam)
-    fitted, residuals = (hat.fitted(), with_uncounted_rows(hat, hat.residuals())) if hat.has_rows else (None, None)
+def _fit(smoother: Model, solution: Solution, _: None) -> dict[str, PyTree]:
+    fitted, residuals = (
+        (solution.fitted(), with_uncounted_rows(solution, solution.residuals())) if solution.has_rows else (None, None)
+    )
     if fitted is not None and smoother.incomplete is not None:
         fitted = jnp.where(smoother.incomplete[:, None], jnp.nan, fitted)
-    by_target = {"fitted": fitted, "residuals": residuals, "parameters": hat.parameters()}
-    return {**smoother.shaped(by_target), "df": hat.df(), "shared": hat.shared()}
+    by_target = {"fitted": fitted, "residuals": residuals, "parameters": solution.parameters()}
+    return {**smoother.shaped(by_target), "df": solution.df(), "shared": solution.shared()}

@@ -6,27 +6,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxloo._contract.smoother import Loss, Smoother, check_smoother
+from jaxloo._contract.smoother import Hat, Loss, Smoother
 from jaxloo._core.grouping import padded_groups
 from jaxloo._core.rows import weighted_total
 from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import ArrayLike
 from jaxloo._inputs.folds import Folds
 from jaxloo._inputs.frames import check_index
 from jaxloo._inputs.labels import read_labels
 from jaxloo._inputs.limits import check_memory
 from jaxloo._inputs.options import check_count
+from jaxloo._scores.built_in import built_in
 from jaxloo._scores.criteria import read_loss
 from jaxloo._scores.dispatch import evaluate
-from jaxloo._scores.surrogates import Keywords, at_one_lam
 
 
-def read_folds(smoother: Smoother, folds: Any, buffer: Any) -> Folds:
-    check_smoother(smoother)
+def read_folds(smoother: Smoother, folds: ArrayLike, buffer: int) -> Folds:
     buffer, n = check_count("buffer", buffer, 0), len(smoother.response.y)
-    if isinstance(folds, Folds):
-        if buffer:
-            raise ValueError("buffer must be given beside folds: call tune(smoother, fold_cv, folds=..., buffer=...).")
-        return folds
     levels, labels = read_labels("folds", folds, n, smoother.weights.values if is_concrete(smoother.weights) else None)
     check_index("folds", folds, smoother.index_digest)
     labels[labels < 0] = len(levels)  # rows of weight zero, in a fold that scores nothing
@@ -46,53 +42,61 @@ def read_folds(smoother: Smoother, folds: Any, buffer: Any) -> Folds:
     )
 
 
-def _fold_keywords(smoother: Smoother, keywords: Keywords) -> Keywords:
-    if keywords.get("folds") is None:
-        return keywords
-    folds = read_folds(smoother, keywords["folds"], keywords.get("buffer", 0))
-    # A fold is hardest to resolve at the least λ.
+def _read_options(
+    smoother: Smoother, folds: ArrayLike = None, buffer: int = 0, loss: Loss | None = None
+) -> tuple[Folds, Loss | None]:
+    if folds is None:
+        raise TypeError("fold_cv needs folds: a label for each row.")
+    return read_folds(smoother, folds, buffer), read_loss(smoother, loss)
+
+
+def _options_for_any_lam(smoother: Smoother, **keywords: Any) -> tuple[Folds, Loss | None]:
+    folds, loss = _read_options(smoother, **keywords)
     if _may_spare_refits(smoother, folds):
-        least = np.asarray(smoother.prepared().log_lam_floor()).reshape(-1).max()
-        score = fold_cv(smoother, None if smoother.penalty_shape is None else least, folds.replace(refits=False))
+        # A fold is hardest to resolve at the least λ.
+        least = None if smoother.penalty_shape is None else np.max(np.asarray(smoother.prepared().log_lam_floor()))
+        score = evaluate(_fold_cv, smoother, least, (folds.replace(refits=False), None))
         folds = folds.replace(refits=not (is_concrete(score) and np.isfinite(np.asarray(score)).all()))
-    return {**keywords, "folds": folds, "buffer": 0}
+    return folds, loss
 
 
 def _may_spare_refits(smoother: Smoother, folds: Folds) -> bool:
     """Refits are slow to compile and seldom needed, which a trial on concrete data can show."""
-    return folds.refits and smoother.costs.refits_folds and is_concrete((smoother.valid, folds))
+    return smoother.costs.refits_folds and is_concrete((smoother.valid, folds))
 
 
-@at_one_lam(_fold_keywords)
+def _fold_cv(smoother: Smoother, hat: Hat, options: tuple[Folds, Loss | None]) -> Array:
+    (folds, loss), w = options, smoother.weights
+    errors, undefined = hat.fold_residuals(folds)
+    score = weighted_total(w.values, (loss or jnp.square)(errors)) / w.total
+    return smoother.shaped(jnp.where(jnp.any(undefined & w.counted), jnp.inf, score))
+
+
+@built_in(_fold_cv, _options_for_any_lam, direct=False)
 def fold_cv(
-    smoother: Smoother, log_lam: Any = None, folds: Any = None, buffer: int = 0, loss: Loss | None = None
+    smoother: Smoother, log_lam: ArrayLike = None, folds: ArrayLike = None, buffer: int = 0, loss: Loss | None = None
 ) -> Array:
-    """The weighted mean squared error of refitting without each fold: exact, and from one fit.
-
-    It is +inf if the rows outside some fold do not determine the predictions inside it.
+    """Σwr²/Σw for the errors r of refitting without each fold D. They are exact, and solve (I − H)_DD·r = e_D.
 
     Args:
+        smoother, log_lam, loss: as for `loo`.
         folds: a label for each row, of any sortable type. Folds may differ in size.
         buffer: also leave out, but do not score, this many rows before and after each row of a fold.
             With `folds=np.arange(n)`, that is leave-one-out for a time series with correlated noise.
-        loss: as for `loo`.
+
+    Returns:
+        One score for each target. It is +inf if the rows outside some fold do not determine the predictions inside it.
+
+    >>> import jaxloo as jl
+    >>> round(float(jl.fold_cv(jl.ols([[0], [1], [2], [3]], [0, 1, 2, 4]), folds=["a", "a", "b", "b"])), 6)
+    1.5
     """
-    if folds is None:
-        raise TypeError("fold_cv needs folds: a label for each row.")
-    folds, loss = read_folds(smoother, folds, buffer), read_loss(loss)
+    folds, loss = _read_options(smoother, folds, buffer, loss)
     if _may_spare_refits(smoother, folds) and is_concrete(log_lam):
         score = evaluate(_fold_cv, smoother, log_lam, (folds.replace(refits=False), loss))
         if is_concrete(score) and not np.isnan(np.asarray(score)).any():
             return score
     return evaluate(_fold_cv, smoother, log_lam, (folds, loss))
-
-
-def _fold_cv(smoother: Smoother, log_lam: Array, options: tuple[Folds, Loss | None]) -> Array:
-    folds, loss = options
-    errors, undefined = smoother.at(log_lam).fold_residuals(folds)
-    w = smoother.weights
-    score = weighted_total(w.values, (loss or jnp.square)(errors)) / w.total
-    return smoother.shaped(jnp.where(jnp.any(undefined & w.counted), jnp.inf, score))
 
 
 def _with_buffer(labels: np.ndarray, buffer: int) -> tuple[np.ndarray, np.ndarray]:

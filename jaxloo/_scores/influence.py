@@ -1,12 +1,11 @@
 """How much each row moves the fit."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloo._contract.smoother import Smoother
+from jaxloo._contract.smoother import Hat, Smoother, check_smoother
 from jaxloo._core.tree import Tree
+from jaxloo._core.types import ArrayLike
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._scores.dispatch import evaluate, own_rows
 
@@ -37,26 +36,40 @@ class Influence(Tree):
         return self.coefficient_changes
 
 
-def influence(smoother: Smoother, log_lam: Any = None) -> Influence:
-    """Leverages, studentised residuals, Cook's distances, DFFITS and DFBETAS, in closed form."""
+def influence(smoother: Smoother, log_lam: ArrayLike = None) -> Influence:
+    """How much each row moves the fit, in closed form.
+
+    With LOO residuals r, Cook's distance is wr²h/(df·σ²), and DFFITS is r·√(wh) over the σ of the other rows.
+
+    Args:
+        smoother, log_lam: as for `loo`.
+
+    Returns:
+        An `Influence`: leverages, studentised residuals, Cook's distances, DFFITS and DFBETAS.
+
+    >>> import jaxloo as jl
+    >>> int(jl.influence(jl.ols([[0], [1], [2], [3]], [0, 1, 2, 4])).cooks_distance.argmax())
+    3
+    """
+    check_smoother(smoother)
     return evaluate(_influence, smoother, log_lam, trim=own_rows)
 
 
-def _influence(smoother: Smoother, log_lam: Array, _: None) -> Influence:
-    hat, counted = smoother.at(log_lam), smoother.weights.counted
+def _influence(smoother: Smoother, hat: Hat, _: None) -> Influence:
+    counted, rss = smoother.weights.counted, hat.rss()[None]
     w, h, complement = (
         jnp.where(counted, a, 1)[:, None] for a in (hat.weights.values, hat.leverages(), hat.complements())
     )
     r, undefined = hat.loo_residuals()
     r = jnp.where(undefined[:, None], jnp.nan, jnp.where(counted[:, None], jnp.sqrt(w) * r, 0))
-    sigma_without = jnp.sqrt((hat.rss() - complement * r**2) / (hat.residual_df() - 1))
+    sigma_without = jnp.sqrt((rss - complement * r**2) / (hat.residual_df() - 1))
     Z, changes = hat.coefficient_weights(), None
     if Z is not None:
         Z = jnp.where(counted[:, None], jnp.sqrt(w) * Z, 0)
-        changes = (Z / jnp.sqrt(squares(Z, 0)))[:, :, None] * (r / sigma_without)[:, None]
+        changes = (Z / jnp.sqrt(squares(Z, 0))[None])[:, :, None] * (r / sigma_without)[:, None]
     by_target = {
         "studentized": r * jnp.sqrt(complement) / sigma_without,
-        "cooks_distance": r**2 * h * hat.residual_df() / (hat.df() * hat.rss()),
+        "cooks_distance": r**2 * h * hat.residual_df() / (hat.df() * rss),
         "dffits": r * jnp.sqrt(h) / sigma_without,
         "coefficient_changes": changes,
     }

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import inspect
 import pickle
-from collections.abc import Callable
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Hashable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +14,114 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial, PyTreeDef
 
-from jaxloo._contract.smoother import Smoother
+from jaxloo._contract.model import Model, Solution
 from jaxloo._core.tree import Tree, is_concrete, static
+from jaxloo._core.types import ArrayLike, Numbers, PyTree
 from jaxloo._inputs.folds import Folds
-from jaxloo._scores.criteria import read_loss
-from jaxloo._scores.surrogates import Keywords, declaration_of, offering
+from jaxloo._scores.built_in import Criterion, declaration_of, offering
+from jaxloo._scores.dispatch import Function, M, evaluate_checked, options_of_type, with_padding
 
-Criterion = Callable[..., Array]
+Keywords = dict[str, Any]
+
+_NUMBERS_PER_DROPPED_ROW = 256  # roughly what leaving out a fold holds for each of its rows
+_MOST_FOLD_NUMBERS = 2**20  # beyond this, folds go through in chunks of their own
+
+
+class Objective(Tree):
+    """`log_lam` has shape (k,) or (targets, k) here, whatever the user's shape."""
+
+    built_in: ClassVar[bool]  # whether it needs nothing but the solution at `log_lam`, and takes padded rows
+
+    @abstractmethod
+    def scored(self, smoother: Model, log_lam: Array, surrogate: Model) -> tuple[Array, Array | None]:
+        """The score, and df if that comes with it. The surrogate is right at `log_lam`."""
+
+    @property
+    @abstractmethod
+    def folds(self) -> PyTree:
+        """The folds that it leaves out, or None."""
+
+    def prepared(self, smoother: M, log_lam: Array) -> M:
+        """The form of the smoother in which to score it at this one λ."""
+        return smoother
+
+    @property
+    def has_natural_zero(self) -> bool:
+        """Whether the score is known to have no large offset."""
+        return False
+
+    @property
+    def footprint(self) -> int:
+        """Roughly how many numbers a score holds beyond the solution's own."""
+        dropped = sum(np.size(leaf) for leaf in jax.tree.leaves(self.folds))
+        return min(_NUMBERS_PER_DROPPED_ROW * dropped, _MOST_FOLD_NUMBERS)
+
+    def with_df(self, smoother: Model, log_lam: Array, surrogate: Model | None = None) -> tuple[Array, Array | None]:
+        score, df = self.scored(smoother, log_lam, surrogate or smoother)
+        return _checked(score, smoother), df
+
+    def __call__(self, smoother: Model, log_lam: Array, surrogate: Model | None = None) -> Array:
+        return self.with_df(smoother, log_lam, surrogate)[0]
+
+
+def _checked(score: Array, smoother: Model) -> Array:
+    if jnp.shape(score) not in [(), smoother.response.y.shape[1:]]:
+        raise ValueError(f"criterion must give one score, or one a target, but gave shape {jnp.shape(score)}.")
+    return jnp.asarray(score).astype(smoother.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithDf:
+    """Both come from one solution, which for most smoothers is nearly all of the work."""
+
+    of_solution: Function
+
+    def __call__(self, smoother: Model, solution: Solution, options: PyTree) -> tuple[Array, Array]:
+        return self.of_solution(smoother, solution, options), solution.df()
+
+
+class BuiltIn(Objective):
+    options: PyTree
+    of_solution: Function = static()
+    direct: bool = static()  # as for `Model.prepared`
+
+    built_in: ClassVar[bool] = True
+
+    def scored(self, smoother: Model, log_lam: Array, surrogate: Model) -> tuple[Array, Array]:
+        return evaluate_checked(_WithDf(self.of_solution), surrogate, log_lam, self.options)
+
+    def __call__(self, smoother: Model, log_lam: Array, surrogate: Model | None = None) -> Array:
+        return _checked(evaluate_checked(self.of_solution, surrogate or smoother, log_lam, self.options), smoother)
+
+    def prepared(self, smoother: M, log_lam: Array) -> M:
+        return smoother.prepared(log_lam, self.direct)  # type: ignore[return-value]
+
+    @property
+    def folds(self) -> PyTree:
+        return options_of_type(self.options, Folds) or None
+
+    @property
+    def has_natural_zero(self) -> bool:
+        return not options_of_type(self.options, Partial)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Labels:
     """An array-like that stays concrete under `jit`, and is compared by its contents."""
 
-    value: Any = dataclasses.field(compare=False)
+    value: ArrayLike = dataclasses.field(compare=False)
     contents: bytes = dataclasses.field(repr=False)
 
 
-class Objective(Tree):
-    """Each leaf of the keywords is in `numbers` or in `constants`, and None in the other."""
+class Custom(Objective):
+    """A user's criterion. Each leaf of its keywords is in `numbers` or in `constants`, and None in the other."""
 
-    numbers: list[Any]
-    constants: tuple[Any, ...] = static()
+    numbers: list[Numbers | float | None]
+    constants: tuple[Hashable, ...] = static()
     structure: PyTreeDef = static()
     criterion: Criterion = static()
+
+    built_in: ClassVar[bool] = False
 
     @property
     def keywords(self) -> Keywords:
@@ -44,43 +130,40 @@ class Objective(Tree):
         return jax.tree.unflatten(self.structure, leaves)
 
     @property
-    def built_in(self) -> bool:
-        """Whether the criterion leaves the exact smoother alone if it is offered a stand-in."""
-        return declaration_of(self.criterion) is not None
+    def folds(self) -> PyTree:
+        return self.keywords.get("folds")
 
-    @property
-    def footprint(self) -> int:
-        """Roughly how many numbers a score holds beyond the fit's own."""
-        return min(256 * sum(np.size(leaf) for leaf in jax.tree.leaves(self.keywords.get("folds"))), 2**20)
-
-    def __call__(self, smoother: Smoother, log_lam: Array, stand_in: Smoother | None = None) -> Array:
-        """The score at `log_lam`, of shape (k,) or (targets, k). A `stand_in` must be right there."""
+    def scored(self, smoother: Model, log_lam: Array, surrogate: Model) -> tuple[Array, None]:
         log_lam = smoother.user_shape(log_lam)
-        with offering(smoother, log_lam, stand_in or smoother):
-            score = self.criterion(smoother, log_lam, **self.keywords)
-        if jnp.shape(score) not in [(), smoother.response.y.shape[1:]]:
-            raise ValueError(f"criterion must give one score, or one a target, but gave shape {jnp.shape(score)}.")
-        return jnp.asarray(score).astype(smoother.dtype)
+        with offering(smoother, log_lam, surrogate):
+            return self.criterion(smoother, log_lam, **self.keywords), None
 
 
-def read_objective(smoother: Smoother, criterion: Criterion, keywords: Keywords) -> Objective:
+def read_objective(smoother: Model, criterion: Criterion, keywords: Keywords) -> Objective:
     if not callable(criterion):
         raise TypeError(f"criterion must be a function such as jaxloo.gcv or jaxloo.loo, but is {criterion!r}.")
     criterion, bound = _unbound(criterion)
     keywords = {**bound, **keywords}
     if declaration := declaration_of(criterion):
-        keywords = declaration.read_keywords(smoother, keywords)
-        if "loss" in keywords:
-            keywords = {**keywords, "loss": read_loss(keywords["loss"])}
-    elif "folds" in keywords and is_concrete(keywords["folds"]):
+        declaration.check(smoother)
+        if keywords and (unknown := set(keywords) - set(inspect.signature(criterion).parameters)):
+            raise TypeError(f"{criterion.__name__} takes no keyword {', '.join(sorted(unknown))}.")
+        options = declaration.read_options(smoother, **keywords)
+        return BuiltIn(options=options, of_solution=declaration.of_solution, direct=declaration.direct)
+    if "folds" in keywords and is_concrete(keywords["folds"]):
         keywords["folds"] = _labels(keywords["folds"])  # they set shapes
-    leaves, structure = jax.tree.flatten(keywords, is_leaf=lambda leaf: isinstance(leaf, Folds | Partial))
-    return Objective(
+    leaves, structure = jax.tree.flatten(keywords)
+    return Custom(
         numbers=[leaf if _is_numeric(leaf) else None for leaf in leaves],
         constants=tuple(None if _is_numeric(leaf) else _constant(leaf) for leaf in leaves),
         structure=structure,
         criterion=criterion,
     )
+
+
+def padded_pair(smoother: M, objective: Objective, others: PyTree = None) -> tuple[M, Objective]:
+    """`with_padding`, unless the criterion is a user's, which must see the rows as they are."""
+    return with_padding(smoother, objective, others) if objective.built_in else (smoother, objective)
 
 
 def _unbound(criterion: Criterion) -> tuple[Criterion, Keywords]:
@@ -90,17 +173,17 @@ def _unbound(criterion: Criterion) -> tuple[Criterion, Keywords]:
     return criterion, {}
 
 
-def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, float | np.floating | Array | Folds | Partial) or (
+def _is_numeric(leaf: object) -> bool:
+    return isinstance(leaf, float | np.floating | Array) or (
         isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
     )
 
 
-def _constant(leaf: Any) -> Any:
+def _constant(leaf: Hashable) -> Hashable:
     return _labels(leaf) if hasattr(leaf, "__array__") else leaf
 
 
-def _labels(value: Any) -> _Labels:
+def _labels(value: ArrayLike) -> _Labels:
     value = np.asarray(value) if isinstance(value, Array) else value
     return _Labels(value, pickle.dumps(value))
 

@@ -2,16 +2,18 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxloo._contract.model import Model
 from jaxloo._contract.smoother import Loss, Smoother
 from jaxloo._core.precision import answer, jit, narrowed
-from jaxloo._core.tree import Tree, is_concrete
-from jaxloo._scores.criteria import check_penalised, df, gcv, loo, loo_error
-from jaxloo._scores.dispatch import map_grid, read_log_lam, with_padding
-from jaxloo._scores.objective import Criterion, Objective, read_objective
+from jaxloo._core.tree import Tree, is_concrete, namespace
+from jaxloo._core.types import ArrayLike
+from jaxloo._scores.built_in import Criterion
+from jaxloo._scores.criteria import df_at, gcv, loo, loo_error
+from jaxloo._scores.dispatch import map_grid, read_log_lam
+from jaxloo._scores.objective import Objective, padded_pair, read_objective
+from jaxloo._scores.ranges import check_penalised
 
 
 class Path(Tree):
@@ -22,44 +24,69 @@ class Path(Tree):
     df: Array
 
 
-def path(smoother: Smoother, log_lams: Any, criterion: Criterion = gcv, **keywords: Any) -> Path:
-    """Evaluate a criterion at each of `log_lams`, in bounded memory. Keywords go to the criterion."""
+def path(smoother: Model, log_lams: ArrayLike, criterion: Criterion = gcv, **keywords: Any) -> Path:
+    """Evaluate a criterion along a grid, in bounded memory, with one factorisation where that serves all λ.
+
+    Args:
+        smoother: one with a penalty.
+        log_lams: values of log λ, along a leading axis.
+        criterion: any function `(smoother, log_lam) -> score`. Further keywords are passed on to it.
+
+    Returns:
+        A `Path`.
+
+    >>> import jaxloo as jl
+    >>> print(jl.path(jl.ridge([[-1], [0], [1]], [0, 1, 3]), [-3, 0, 3], jl.loo).scores.round(2))
+    [0.86 2.17 3.41]
+    """
     check_penalised(smoother, "path")
     log_lams = read_log_lam(smoother, log_lams, "log_lams", grid=True)
     objective = read_objective(smoother, criterion, keywords)
     smoother = smoother.prepared(log_lams if objective.built_in else None)  # a user's criterion may look at any λ
-    if objective.built_in:
-        smoother, objective = with_padding(smoother, objective, log_lams)
+    smoother, objective = padded_pair(smoother, objective, log_lams)
     return answer(smoother.dtype, lambda: _path(smoother, log_lams, objective))
 
 
 @jit()
-def _path(smoother: Smoother, log_lams: Array, objective: Objective) -> Path:
+def _path(smoother: Model, log_lams: Array, objective: Objective) -> Path:
     smoother, objective = narrowed((smoother, objective))
     log_lams = log_lams.astype(smoother.dtype)
 
     def point(log_lam: Array) -> tuple[Array, Array]:
-        return objective(smoother, log_lam), df(smoother, smoother.user_shape(log_lam))
+        score, known_df = objective.with_df(smoother, log_lam)
+        return score, df_at(smoother, log_lam) if known_df is None else known_df
 
     scores, dfs = map_grid(point, smoother, log_lams, objective.footprint)
     return Path(log_lams=smoother.user_shape(log_lams), scores=scores, df=dfs)
 
 
-def one_standard_error(smoother: Smoother, log_lams: Any, loss: Loss | None = None) -> Array:
-    """Of `log_lams`, the one with the least df whose LOO is within a standard error of the best.
+def one_standard_error(smoother: Smoother, log_lams: ArrayLike, loss: Loss | None = None) -> Array:
+    """Of `log_lams`, the one with the least df whose LOO is at most min LOO + its `loo_error`.
 
-    With targets, each gets its own. Points whose LOO is not finite are passed over. If all are, that is an
-    error, or NaN under a trace.
+    Points whose LOO is not finite are passed over. If all are, that is an error, or NaN under a trace.
+
+    Args:
+        smoother, log_lams: as for `path`.
+        loss: as for `loo`.
+
+    Returns:
+        A log λ. With targets, each gets its own.
+
+    >>> import jaxloo as jl
+    >>> float(jl.one_standard_error(jl.ridge([[-1], [0], [1]], [0, 1, 3]), [-4, -3, 0]))
+    -3.0
     """
-    found, errors = (path(smoother, log_lams, criterion, loss=loss) for criterion in (loo, loo_error))
-    xp: Any = np if isinstance(found.scores, np.ndarray) and is_concrete(found) else jnp
-    defined = xp.isfinite(found.scores)
+    grid, errors = (path(smoother, log_lams, criterion, loss=loss) for criterion in (loo, loo_error))
+    xp = namespace(grid)
+    defined = xp.isfinite(grid.scores)
     if is_concrete(defined) and not defined.any(axis=0).all():
         raise ValueError("LOO is not finite at any of log_lams: a row has leverage 1, or they are all too small.")
-    scores = xp.where(defined, found.scores, xp.inf)
+    scores = xp.where(defined, grid.scores, xp.inf)
     best = xp.argmin(scores, axis=0, keepdims=True)
     within = defined & (scores <= xp.take_along_axis(scores + xp.fmax(errors.scores, 0), best, axis=0))
-    dfs = found.df.reshape(found.df.shape + (1,) * (within.ndim - found.df.ndim))
+    dfs = grid.df.reshape(grid.df.shape + (1,) * (within.ndim - grid.df.ndim))
     chosen = xp.argmin(xp.where(within, dfs, xp.inf), axis=0)
-    log_lam = found.log_lams[chosen] if found.df.ndim == 1 else found.log_lams[chosen, xp.arange(len(chosen))]
-    return xp.where(defined.any(axis=0), log_lam.T, xp.nan).T[()]
+    log_lam = grid.log_lams[chosen] if grid.df.ndim == 1 else grid.log_lams[chosen, xp.arange(len(chosen))]
+    return xp.where(defined.any(axis=0).reshape(chosen.shape + (1,) * (log_lam.ndim - chosen.ndim)), log_lam, xp.nan)[
+        ()
+    ]

@@ -9,9 +9,10 @@ from jax import Array
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.precision import answer, jit, narrowed
 from jaxloo._models.probes import Probed
+from jaxloo._scores.built_in import Criterion
 from jaxloo._scores.criteria import gcv
 from jaxloo._scores.dispatch import read_log_lam
-from jaxloo._scores.objective import Criterion, Objective, read_objective
+from jaxloo._scores.objective import Objective, read_objective
 
 
 def probe_error(smoother: Smoother, log_lam: Any = None, criterion: Criterion = gcv, **keywords: Any) -> Array:

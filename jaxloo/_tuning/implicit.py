@@ -2,23 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloo._contract.smoother import Smoother
+from jaxloo._contract.model import Model
 from jaxloo._core.closures import hoisted
 from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.tree import moving, shifted
+from jaxloo._core.types import PyTree
 from jaxloo._linalg import lapack
-from jaxloo._linalg.arithmetic import divide
+from jaxloo._linalg.arithmetic import divide, masked
 from jaxloo._scores.objective import Objective
-from jaxloo._tuning.descent import derivatives
+from jaxloo._tuning.surface import derivatives
 
 Score = Callable[..., Array]
-Inputs = tuple[Smoother, Objective]
+Inputs = tuple[Model, Objective]
+
+_FLAT_DIGITS = 0.6  # a curvature below eps to this power, beside the others, is rounding in a flat valley
+_STATIONARY = 1e-3  # the most that a squared Newton step may be at an optimum
 
 
 def _score(inputs: Inputs, x: Array, near: Array | None = None) -> Array:
@@ -27,22 +30,22 @@ def _score(inputs: Inputs, x: Array, near: Array | None = None) -> Array:
     return jnp.mean(objective(smoother, x, None if near is None else smoother.taylor_model(near)))
 
 
-def at_optimum(smoother: Smoother, objective: Objective, x: Array, free: Array) -> Array:
+def at_optimum(smoother: Model, objective: Objective, x: Array, free: Array) -> Array:
     """`x`, made differentiable as the minimiser of the mean score in its `free` coordinates."""
     inputs, x = (smoother, objective), lax.stop_gradient(x)
     exact, closed_over = hoisted(_score, inputs, x)
-    # The stand-in is traced only for a derivative, unless its closure must be hoisted now.
+    # The surrogate is traced only for a derivative, unless its closure must be hoisted now.
     nearby, closed_over_nearby = hoisted(_score, inputs, x, x) if closed_over else (lambda _, *a: _score(*a), [])
     return _at_optimum(exact, nearby, (closed_over, inputs), lax.stop_gradient(closed_over_nearby), x, free)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _at_optimum(exact: Score, nearby: Score, data: Any, closed_over_nearby: Any, x: Array, free: Array) -> Array:
+def _at_optimum(exact: Score, nearby: Score, data: PyTree, closed_over_nearby: PyTree, x: Array, free: Array) -> Array:
     return x
 
 
 @full_precision
-def _at_optimum_jvp(exact: Score, nearby: Score, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _at_optimum_jvp(exact: Score, nearby: Score, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     data, closed_over_nearby, x, free = primals
     _, (smoother, objective) = data
     _, gradient, hessian = derivatives(
@@ -51,11 +54,12 @@ def _at_optimum_jvp(exact: Score, nearby: Score, primals: Any, tangents: Any) ->
         None if objective.built_in else smoother.costs.footprint,
     )
     scale = divide(1.0, jnp.sqrt(jnp.abs(jnp.diagonal(hessian))), free & (jnp.diagonal(hessian) != 0))
-    values, vectors = lapack.eigh(lax.stop_gradient(scale[:, None] * hessian * scale))
+    values, vectors = lapack.eigh(lax.stop_gradient(scale[:, None] * hessian * scale[None]))
     vectors = scale[:, None] * vectors
-    inverse = divide(vectors, values, jnp.abs(values) > eps(x) ** 0.6) @ vectors.T
+    inverse = divide(vectors, values[None], jnp.abs(values)[None] > eps(x) ** _FLAT_DIGITS) @ vectors.T
     # Away from a stationary point the formula means nothing.
-    inverse *= jnp.where(gradient @ inverse @ gradient <= 1e-3 * jnp.max(jnp.abs(hessian) * free), 1, jnp.nan)
+    curvature = jnp.max(masked(jnp.abs(hessian), free[None]))
+    inverse *= jnp.where(gradient @ inverse @ gradient <= _STATIONARY * curvature, 1, jnp.nan)
 
     directions, place = moving(tangents[0])
 

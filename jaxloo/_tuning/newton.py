@@ -1,98 +1,120 @@
-"""The default optimiser: a damped Newton method in a box, as an optax transformation."""
+"""The default method: Newton's, damped, with backtracking, in a box.
 
-from typing import Any, NamedTuple
+Towards either end of the range a score is a constant plus a multiple of λ or of 1/λ. On such a plateau every
+Newton step in log λ has length 1, which is how the method knows one, and crosses it in longer strides.
+"""
 
-import jax.numpy as jnp
-import optax
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
 from jax import Array
 
 from jaxloo._core.precision import eps
-from jaxloo._core.tree import select
+from jaxloo._core.tree import namespace, select
 from jaxloo._linalg import lapack
-from jaxloo._linalg.arithmetic import divide
+from jaxloo._linalg.arithmetic import diagonal, divide
+from jaxloo._scores.ranges import Box
+from jaxloo._tuning.descent import Descent, Point, Step, blocked
+from jaxloo._tuning.surface import MeanScore
 
-_LONGEST_STEP = 4.0
+_LONGEST_STEP = 4.0  # in log λ
+_BACKTRACKING = 4  # a step that fails is cut by this
+_STRIDE_GROWTH, _LONGEST_STRIDE = 3, 9  # in Newton steps, across a plateau
+_UNIT_STEP_SLACK = 0.3  # how far from 1 a step on a plateau may be, since other terms still show
+_TAIL_STEP, _TAIL_SLACK = 0.9, 0.15  # at rest on a plateau, damping shortens the step of 1 to 8/9
+_NOISE_ULPS = 16  # a score's rounding
+_LEAST_GAIN = 1e-10  # relative; several penalties have valleys too flat for less to be worth a step
+_LEAST_GAIN_IN_ULPS = 1e-4  # one penalty is located by its step, and goes on while the slope is more than rounding
+_SHORT_STEP = 0.008  # where steps are expensive: a full step of length d leaves an error of about d²
+_UNCHECKED_STEP = 0.1  # a last step that is shorter than this is taken without looking at the score
 
 
-class NewtonState(NamedTuple):
-    params: Array  # the last point that lowered the objective
-    value: Array
-    gradient: Array
+class State(NamedTuple):
+    base: Point  # the last point that lowered the score
     direction: Array  # Newton's step from there
-    stretch: Array  # per coordinate, for crossing plateaus
+    stride: Array  # per coordinate, a multiple of that step
     fraction: Array  # of the step, after backtracking
     cornered: Array  # whether a step has met an undefined score since the last full one
-    finished: Array
 
 
-def _init(params: Array) -> NewtonState:
-    zero, one = jnp.zeros_like(params), jnp.ones((), params.dtype)
-    return NewtonState(params, jnp.inf * one, zero, zero, zero + 1, one, jnp.array(False), jnp.array(False))
+@dataclasses.dataclass(frozen=True)
+class Newton:
+    def start(self, surface: MeanScore, x: Array, box: Box) -> State:
+        xp = namespace(x)
+        zero, one = xp.zeros_like(x), xp.ones((), x.dtype)
+        return State(Point(x, np.inf * one, zero), zero, zero + 1, one, xp.asarray(False))
 
+    def step(self, surface: MeanScore, x: Array, box: Box, state: State, best: Point) -> Step:
+        xp, (value, gradient, hessian) = namespace(x), surface.derivatives(x)
+        point, noise = Point(x, value, gradient), _NOISE_ULPS * eps(x) * abs(value)
+        accepted = (value <= state.base.score + noise) & xp.isfinite(value) & xp.isfinite(hessian).all()
 
-def blocked(x: Array, gradient: Array, box: tuple[Array, Array]) -> Array:
-    return ((x <= box[0]) & (gradient > 0)) | ((x >= box[1]) & (gradient < 0))
+        direction = _direction(gradient, hessian, ~blocked(x, gradient, box))
+        inwards = direction * (box[0] + box[1] - 2 * x) > 0
+        cornered = (state.cornered | ~xp.isfinite(value)) & ~(accepted & (state.fraction == 1))
+        state = select(accepted, _onwards(state, point, direction, inwards), _back(state))._replace(cornered=cornered)
+
+        step = _step(state)
+        target = xp.clip(state.base.x + step, *box)
+        move = target - state.base.x
+        gain = abs(state.base.gradient * move).sum()
+        worthwhile = max(_LEAST_GAIN, 2 * eps(x)) if len(x) > 1 else _LEAST_GAIN_IN_ULPS * eps(x)
+        # Gains are tiny on a plateau, but grow with each step away from its end.
+        leaving_plateau = accepted & (inwards & (abs(step) > _UNIT_STEP_SLACK)).any() & (gain > noise / _NOISE_ULPS)
+        settled = (gain <= worthwhile * abs(state.base.score)) & ~leaving_plateau
+        length = abs(move).max()
+        short = (length <= eps(x) ** (1 / 3)) | ((length <= _SHORT_STEP) & (state.fraction == 1) & surface.expensive)
+        return Step(point, target - x, state, settled | short)
+
+    def conclude(self, descent: Descent, x: Array, box: Box, state: State) -> Descent:
+        xp, base, converged = namespace(x), state.base, descent.converged & ~state.cornered
+        # At rest, a long step towards an end means that the score is an exponential with nothing left to gain.
+        outwards = state.direction * (2 * base.x - box[0] - box[1]) > 0
+        tail = converged & outwards & (abs(abs(state.direction) - _TAIL_STEP) < _TAIL_SLACK) & (state.fraction == 1)
+        # The step that showed convergence doubles the digits.
+        best = base._replace(x=xp.where(converged & (abs(x - base.x) < _UNCHECKED_STEP), x, base.x))
+        plateau = xp.where(tail, xp.sign(state.direction), 0).astype(np.int32)
+        return descent._replace(best=best, converged=converged, plateau=plateau)
 
 
 def _direction(gradient: Array, hessian: Array, free: Array) -> Array:
     """Newton's step on the free coordinates, with negative curvature made positive."""
-    gradient = jnp.where(free, gradient, 0)
+    xp = namespace(gradient)
+    gradient = xp.where(free, gradient, 0)
     # Damping by |gradient| bounds each step by the same length whatever the coordinate's scale,
     # and vanishes at the optimum, so convergence stays quadratic.
-    damping = jnp.abs(gradient) / (2 * _LONGEST_STEP)
-    curvature = jnp.abs(jnp.diagonal(hessian)) + damping
+    damping = abs(gradient) / (2 * _LONGEST_STEP)
+    curvature = abs(diagonal(hessian)) + damping
     if len(gradient) == 1:
         return -divide(gradient, curvature)
-    scale = divide(1.0, jnp.sqrt(curvature), free & (curvature > 0))
-    values, vectors = lapack.eigh(scale[:, None] * hessian * scale)
-    positive = (vectors * jnp.maximum(jnp.abs(values), eps(values) ** 0.5)) @ vectors.T
-    _, root = lapack.cholesky(positive + jnp.diag(damping * scale**2))
+    scale = divide(1.0, xp.sqrt(curvature), free & (curvature > 0))
+    values, vectors = lapack.eigh(scale[:, None] * hessian * scale[None])
+    positive = (vectors * xp.maximum(abs(values), math.sqrt(eps(values)))[None]) @ vectors.T
+    _, root = lapack.cholesky(positive + xp.diag(damping * scale**2))
     return -scale * (root @ ((scale * gradient) @ root))
 
 
-def _update(
-    gradient: Array,
-    state: NewtonState,
-    params: Array,
-    *,
-    value: Array,
-    hessian: Array,
-    box: tuple[Array, Array],
-    thrifty: bool,
-    **_: Any,
-) -> tuple[Array, NewtonState]:
-    low, high = box
-    noise = 16 * eps(value) * jnp.abs(value)
-    accepted = (value <= state.value + noise) & jnp.isfinite(value) & jnp.all(jnp.isfinite(hessian))
-
-    free = ~blocked(params, gradient, box)
-    direction = _direction(gradient, hessian, free)
-    inwards = direction * (low + high - 2 * params) > 0
-    # On a plateau the objective is an exponential, where every Newton step has length 1.
-    creeping = (direction * state.direction > 0.5) & (jnp.abs(jnp.abs(direction) - 1) < 0.3) & ~inwards
-    stretch = jnp.where(creeping & (direction * gradient < 0), jnp.minimum(3 * state.stretch, 9), 1)
-    onwards = NewtonState(
-        params, value, gradient, direction, stretch, jnp.minimum(2 * state.fraction, 1), state.cornered, state.finished
-    )
-    stretched = jnp.any(state.stretch > 1)
-    back = state._replace(stretch=jnp.ones_like(params), fraction=jnp.where(stretched, 1, 0.25) * state.fraction)
-    cornered = jnp.where(accepted & (state.fraction == 1), False, state.cornered | ~jnp.isfinite(value))
-    state = select(accepted, onwards, back)._replace(cornered=cornered)
-
-    limited = jnp.clip(state.direction, -_LONGEST_STEP, _LONGEST_STEP)
-    scaled = state.direction * jnp.minimum(1, _LONGEST_STEP / jnp.max(jnp.abs(state.direction)))
-    step = state.fraction * state.stretch * jnp.where(state.fraction == 1, limited, scaled)
-    target = jnp.clip(state.params + step, low, high)
-
-    # One penalty is located by its step alone. Several have valleys too flat for that to be worth it.
-    worthwhile = max(1e-10, 2 * eps(value)) if len(params) > 1 else 1e-4 * eps(value)
-    gain = jnp.sum(jnp.abs(state.gradient * (target - state.params)))
-    leaving_plateau = accepted & jnp.any(inwards & (jnp.abs(step) > 0.3))
-    settled = (gain <= worthwhile * jnp.abs(state.value)) & ~(leaving_plateau & (gain > noise / 16))
-    # A full step of length d leaves an error of about d².
-    short = jnp.where(thrifty & (state.fraction == 1), 0.008, eps(value) ** (1 / 3))
-    finished = settled | (jnp.max(jnp.abs(target - state.params)) <= short)
-    return target - params, state._replace(finished=finished)
+def _onwards(state: State, point: Point, direction: Array, inwards: Array) -> State:
+    """After a step that was accepted. A second step of length 1 towards the same end shows a plateau."""
+    xp = namespace(direction)
+    on_plateau = (direction * state.direction > 0.5) & (abs(abs(direction) - 1) < _UNIT_STEP_SLACK) & ~inwards
+    longer = xp.minimum(_STRIDE_GROWTH * state.stride, _LONGEST_STRIDE)
+    stride = xp.where(on_plateau & (direction * point.gradient < 0), longer, 1)
+    return State(point, direction, stride, xp.minimum(2 * state.fraction, 1), state.cornered)
 
 
-NEWTON = optax.GradientTransformationExtraArgs(_init, _update)
+def _back(state: State) -> State:
+    """After one that was not: try it without its strides, or else shorter."""
+    xp = namespace(state)
+    fraction = xp.where((state.stride > 1).any(), state.fraction, state.fraction / _BACKTRACKING)
+    return state._replace(stride=xp.ones_like(state.stride), fraction=fraction)
+
+
+def _step(state: State) -> Array:
+    """A full step is limited in each coordinate. A shortened one keeps its direction, which is downhill."""
+    xp = namespace(state)
+    limited = xp.clip(state.direction, -_LONGEST_STEP, _LONGEST_STEP)
+    scaled = state.direction * xp.minimum(1, _LONGEST_STEP / abs(state.direction).max())
+    return state.fraction * state.stride * xp.where(state.fraction == 1, limited, scaled)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from jaxloo._contract.model import Model, Solution
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.tree import is_concrete
 from jaxloo._scores.criteria import hat_diag
@@ -15,8 +16,8 @@ _HIGH_LEVERAGE = 0.99
 _BOUNDS = {-1: "effectively zero", 0: "", 1: "effectively infinite"}
 
 
-def _penalty_df(smoother: Smoother, log_lam: Array, _: None) -> Array:
-    return smoother.at(log_lam).penalty_df(len(log_lam))
+def _penalty_df(model: Model, solution: Solution, _: None) -> Array:
+    return solution.penalty_df(model.penalty_count)
 
 
 def penalty_names(smoother: Smoother) -> list[str]:
@@ -65,7 +66,7 @@ def summarise(tuned: Any) -> str:
     lines += [f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in table]
     if len(names) > _MOST_LINES:
         lines.append(f"… and {len(names) - _MOST_LINES} more; {np.count_nonzero(tuned.at_bound)} in all are at a bound")
-    if smoother.costs.cheap_leverages and not converged.ndim:
+    if isinstance(smoother, Smoother) and smoother.costs.cheap_leverages and not converged.ndim:
         rows = np.flatnonzero(np.asarray(hat_diag(smoother, tuned.log_lam)) > _HIGH_LEVERAGE)
         if len(rows):
             listed = ", ".join(map(str, rows[:10])) + f" and {len(rows) - 10} more" * (len(rows) > 10)

@@ -1,81 +1,57 @@
-"""`tune`, and what it returns."""
+"""`tune`, and who drives its search: Python for an eager call, and XLA under a transformation."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxloo._contract.predictor import Fit
+from jaxloo._contract.model import Model
 from jaxloo._contract.smoother import Smoother
+from jaxloo._core.chunks import chunk_length
 from jaxloo._core.closures import hoisted
-from jaxloo._core.precision import answer, jit, narrowed
+from jaxloo._core.platforms import on_cpus
+from jaxloo._core.precision import answer, is_untransformed, jit, narrowed
 from jaxloo._core.progress import step_counter
-from jaxloo._core.tree import Tree, static
-from jaxloo._inputs import check_count, check_flag
-from jaxloo._scores.criteria import check_penalised, df, gcv, search_range
-from jaxloo._scores.dispatch import map_targets, read_log_lam
-from jaxloo._scores.fitting import fit
-from jaxloo._scores.objective import Criterion, Objective, criterion_name, read_objective
-from jaxloo._tuning.descent import Box, Descent, History, Settings
-from jaxloo._tuning.implicit import at_optimum
-from jaxloo._tuning.newton import NEWTON
-from jaxloo._tuning.search import Search, minimise
-from jaxloo._tuning.summary import summarise
+from jaxloo._core.tree import fetched, namespace
+from jaxloo._core.types import ArrayLike
+from jaxloo._inputs.options import check_count, check_flag
+from jaxloo._scores.built_in import Criterion
+from jaxloo._scores.criteria import gcv
+from jaxloo._scores.dispatch import map_targets, only_target, read_log_lam
+from jaxloo._scores.objective import Objective, criterion_name, padded_pair, read_objective
+from jaxloo._scores.ranges import Ranges, check_penalised, ranges_of
+from jaxloo._tuning.descent import Descent, Method, Settings
+from jaxloo._tuning.many_penalties import search_many_penalties
+from jaxloo._tuning.newton import Newton
+from jaxloo._tuning.one_penalty import search_one_penalty
+from jaxloo._tuning.optimizers import read_optimizer
+from jaxloo._tuning.result import Fields, Tuned, report
+from jaxloo._tuning.search import Search
+from jaxloo._tuning.surface import mean_score
 
-
-class Tuned(Tree):
-    """The result of `tune`. It prints as a table.
-
-    Attributes:
-        log_lam, lam: the best penalties found.
-        score, df: the criterion and the degrees of freedom there.
-        converged: whether the descent that found them came to rest.
-        steps: the steps taken, over all descents.
-        at_bound: per penalty, −1 if it is effectively zero, +1 if effectively infinite, else 0.
-        at_floor: per penalty, whether its −1 is instead where rounding would begin to show in the fit. In float32
-            the best λ may well lie below, so the search has not converged.
-        history: every step's `log_lam` and `score`, if they were asked for.
-    """
-
-    log_lam: Array
-    lam: Array
-    score: Array
-    df: Array
-    converged: Array
-    steps: Array
-    at_bound: Array
-    at_floor: Array
-    history: History | None
-    smoother: Smoother
-    criterion_name: str = static()
-
-    @property
-    def fit(self) -> Fit:
-        """The model at `log_lam`, computed when it is asked for."""
-        return fit(self.smoother, self.log_lam)
-
-    def predict(self, new: Any, **options: Any) -> Array:
-        return self.fit.predict(new, **options)
-
-    def __repr__(self) -> str:
-        return summarise(self)
+_FEW_TARGETS = 16  # so few are searched one by one in less time than a batched search takes to compile
+_TARGET_FOOTPRINTS = 8  # what a target's search holds, in solutions
+_MOST_SLOW_SEARCHES = 32  # with several penalties, in one call on a CPU, which Ctrl-C cannot interrupt
 
 
 def tune(
     smoother: Smoother,
     criterion: Criterion = gcv,
     *,
-    optimizer: Any = None,
-    init: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    init: ArrayLike = None,
     max_steps: int = 1000,
     per_target: bool = False,
     history: bool = False,
     progress: bool = False,
     **keywords: Any,
 ) -> Tuned:
-    """Minimise a criterion over log λ, in one compiled loop.
+    """Find the log λ that minimises a criterion, with no grid to choose.
 
     Args:
         smoother: what to tune.
@@ -87,6 +63,14 @@ def tune(
         per_target: give each target its own λ. By default they share one, for their mean score.
         history: record every step.
         progress: show a tqdm bar.
+
+    Returns:
+        A `Tuned`. `grad` passes through it by implicit differentiation.
+
+    >>> import jaxloo as jl
+    >>> best = jl.tune(jl.ridge([[-1], [0], [1]], [0, 1, 3]))
+    >>> round(float(best.lam), 3), bool(best.converged)
+    (0.077, True)
     """
     check_penalised(smoother, "tune")
     smoother = smoother.prepared()
@@ -96,67 +80,102 @@ def tune(
         init = read_log_lam(smoother, init, "init")
         if init.ndim == 2 and not per_target:
             raise ValueError("init gives each target its own start, which needs per_target=True.")
-    with step_counter(check_flag("progress", progress)) as bar:
-        settings = read_settings(smoother, objective, optimizer or NEWTON, max_steps, history, bar)
-        results = answer(smoother.dtype, lambda: _tune(smoother, objective, init, settings, per_target))
-    return Tuned(**results, smoother=smoother, criterion_name=criterion_name(criterion))
+        if per_target:
+            init = namespace(init).broadcast_to(init, (smoother.response.y.shape[1], smoother.penalty_count))
+    method = Newton() if optimizer is None else read_optimizer(optimizer)
+    drive = _eagerly if is_untransformed() else _traced
+    with reading_settings(method, max_steps, history, progress) as settings:
+        fields = answer(smoother.dtype, lambda: drive(smoother, objective, init, settings, per_target))
+    return Tuned(**fields, smoother=smoother, criterion_name=criterion_name(criterion))
 
 
-def read_settings(
-    smoother: Smoother, objective: Objective, optimizer: Any, max_steps: Any, history: Any, bar: Any
-) -> Settings:
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise TypeError(f"optimizer must be an optax optimiser such as optax.adam(0.1), but is {optimizer!r}.")
+@contextlib.contextmanager
+def reading_settings(method: Method, max_steps: int, history: bool, progress: bool) -> Iterator[Settings]:
     max_steps, history = check_count("max_steps", max_steps, 1), check_flag("history", history)
-    cost = smoother.costs.step * (smoother.costs.fold_factor if "folds" in objective.keywords else 1)
-    return Settings(optimizer=optimizer, max_steps=max_steps, history=history, bar=bar, thrifty=cost > 1e9)
+    with step_counter(check_flag("progress", progress)) as bar:
+        yield Settings(method=method, max_steps=max_steps, history=history, bar=bar)
+
+
+def minimise(search: Search, start: Array | None) -> Descent:
+    """Descend from `start`, or search the whole box if there is none."""
+    if not search.surface.objective.has_natural_zero:
+        search = search.without_offset()
+    if start is not None:
+        return search.descend(namespace(search.box).clip(start, *search.box), search.blank())
+    return (search_one_penalty if len(search.box[0]) == 1 else search_many_penalties)(search)
+
+
+def minimise_as_constant(search: Search, start: Array | None) -> Descent:
+    """Under a trace. No derivative may reach its loops, not even through what a criterion closes over."""
+    search, start = lax.stop_gradient((search, start))
+    run, closed_over = hoisted(lambda: minimise(search, start))
+    return lax.stop_gradient(run(lax.stop_gradient(closed_over)))
 
 
 @jit("per_target")
-def _tune(
-    smoother: Smoother, objective: Objective, init: Array | None, settings: Settings, per_target: bool
-) -> dict[str, Any]:
+def _traced(smoother: Model, objective: Objective, init: Array | None, settings: Settings, per_target: bool) -> Fields:
     smoother, objective = narrowed((smoother, objective))
-    init = None if init is None else lax.stop_gradient(init.astype(smoother.dtype))
-    box, core = search_range(smoother), smoother.log_lam_core()
+    init, ranges = None if init is None else init.astype(smoother.dtype), ranges_of(smoother)
+    if per_target:
+        targets = jnp.arange(smoother.response.y.shape[1])
+        return _steps_first(_targets(smoother, objective, targets, init, ranges, settings, implicit=True))
+    surface = mean_score(smoother, objective)
+    return report(surface, minimise_as_constant(Search(surface, ranges, settings), init), ranges, implicit=True)
 
-    def one(smoother: Smoother, init: Array | None) -> dict[str, Any]:
-        return report(smoother, objective, optimum(smoother, objective, init, box, core, settings), box)
+
+@jit("implicit")
+def _targets(
+    smoother: Model,
+    objective: Objective,
+    targets: Array,
+    starts: Array | None,
+    ranges: Ranges,
+    settings: Settings,
+    implicit: bool,
+) -> Fields:
+    """These targets' searches, which advance together."""
+
+    def one(target: Model, start: Array | None) -> Fields:
+        surface = mean_score(target, objective, smoother.costs)
+        return report(surface, minimise_as_constant(Search(surface, ranges, settings), start), ranges, implicit)
+
+    return map_targets(one, smoother, targets, starts, footprint=_TARGET_FOOTPRINTS * smoother.costs.footprint)
+
+
+@np.errstate(all="ignore")
+def _eagerly(smoother: Model, objective: Objective, init: Array | None, settings: Settings, per_target: bool) -> Fields:
+    smoother, objective = padded_pair(smoother, objective)
+    ranges = ranges_of(smoother)
+    smoother, objective = jax.device_put((smoother, objective))
+
+    def one(target: Model, start: Array | None) -> Fields:
+        surface = mean_score(target, objective, smoother.costs)
+        return report(surface, minimise(Search(surface, ranges, settings), start), ranges, implicit=False)
 
     if not per_target:
-        return one(smoother, init)
-    starts = None if init is None else jnp.broadcast_to(init, (smoother.response.y.shape[1], smoother.penalty_count))
-    results = map_targets(one, smoother, starts, footprint=8 * smoother.costs.footprint)
-    if settings.history:
-        results["history"] = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 1), results["history"])
-    return results
+        return jax.device_put(one(smoother, init))
+
+    count, size = smoother.response.y.shape[1], _targets_at_once(smoother)
+
+    def some(targets: np.ndarray) -> Fields:
+        starts = None if init is None else init[targets]
+        if size > 1:
+            return fetched(_targets(smoother, objective, targets, starts, ranges, settings, implicit=False))
+        fields = one(only_target(smoother, targets[0]), None if starts is None else starts[0])
+        return jax.tree.map(lambda a: a[None], fields)
+
+    chunks = np.minimum(np.arange(count + -count % size, dtype=np.int32), count - 1).reshape(-1, size)
+    return jax.device_put(_steps_first(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *map(some, chunks))))
 
 
-def optimum(
-    smoother: Smoother, objective: Objective, init: Array | None, box: Box, core: Box, settings: Settings
-) -> Descent:
-    smoother, objective, core = lax.stop_gradient((smoother, objective, core))
-    search, closed_over = hoisted(lambda: minimise(Search(smoother, objective, box, core, settings), init))
-    return lax.stop_gradient(search(lax.stop_gradient(closed_over)))
+def _targets_at_once(smoother: Model) -> int:
+    """For an eager call: as many as memory allows, in even chunks."""
+    count, cpu = smoother.response.y.shape[1], on_cpus(smoother.response.y)
+    most = chunk_length(_TARGET_FOOTPRINTS * smoother.costs.footprint, cpu)
+    most = min(most, _MOST_SLOW_SEARCHES) if cpu and smoother.penalty_count > 1 else most
+    return 1 if count <= _FEW_TARGETS else -(-count // -(-count // most))
 
 
-def report(smoother: Smoother, objective: Objective, found: Descent, box: Box, implicit: bool = True) -> dict[str, Any]:
-    """The fields of a `Tuned`."""
-    log_lam = jnp.where(smoother.valid, found.best.x, jnp.nan)
-    at_bound = jnp.where(log_lam >= box[1] - 1, 1, jnp.where(log_lam <= box[0] + 1, -1, found.plateau))
-    at_floor = (at_bound == -1) & (box[0] <= smoother.log_lam_floor())
-    cut_short = jnp.any(at_floor) & (smoother.dtype == jnp.float32)
-    if implicit:
-        log_lam = at_optimum(smoother, objective, log_lam, at_bound == 0)
-    shaped = smoother.user_shape
-    return {
-        "log_lam": shaped(log_lam),
-        "lam": shaped(jnp.exp(log_lam)),
-        "score": objective(smoother, log_lam),
-        "df": df(smoother, shaped(log_lam)),
-        "converged": found.converged & smoother.valid & ~cut_short,
-        "steps": found.steps,
-        "at_bound": shaped(at_bound),
-        "at_floor": shaped(at_floor),
-        "history": found.history and found.history._replace(log_lam=shaped(found.history.log_lam)),
-    }
+def _steps_first(fields: Fields) -> Fields:
+    """The histories of many targets keep their leading axis for the steps."""
+    return {**fields, "history": jax.tree.map(lambda a: a.swapaxes(0, 1), fields["history"])}

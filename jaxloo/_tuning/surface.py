@@ -1,0 +1,167 @@
+"""The score that a search sees, and the few compiled programs through which it sees it.
+
+A search is written against `namespace`. Under a transformation it is traced whole, and these programs become part
+of it. Called eagerly, it runs in Python and NumPy, and they are all that is compiled.
+"""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.model import Model
+from jaxloo._core.chunks import map_chunks
+from jaxloo._core.precision import jit
+from jaxloo._core.small import padded_to
+from jaxloo._core.tree import Tree, fetched, is_numpy, namespace, static
+from jaxloo._scores.dispatch import map_grid, points_at_once
+from jaxloo._scores.objective import Objective
+
+_EXPENSIVE_STEP = 1e9  # operations; beyond this, scans are coarser and descents stop sooner
+_SPARE_WORK = 2e8  # operations that an eager call may waste, which is far less than compiling another program costs
+_DIFFERENCE_STEP = {"float64": 0.005, "float32": 0.25}  # in log λ: near the fourth root of eps, for the curvature
+
+
+class Derivatives(NamedTuple):
+    value: Array
+    gradient: Array
+    hessian: Array
+
+
+class Surface(Tree):
+    """A score as a function of a vector x."""
+
+    offset: Array | float = 0.0  # taken from the score for the search, and put back in what is shown
+
+    @abstractmethod
+    def score(self, x: Array) -> Array:
+        """Less the offset. It is only called under a trace."""
+
+
+class MeanScore(Surface):
+    """A criterion's mean over the targets, as a function of log λ."""
+
+    smoother: Model
+    objective: Objective
+    costs: Costs = static()
+    expensive: bool = static()
+
+    @property
+    def by_differences(self) -> bool:
+        # Three values share their passes over large data, which forward derivatives do not.
+        suits = self.costs.by_differences or (self.expensive and self.smoother.dtype == np.float64)
+        return suits and self.smoother.penalty_count == 1
+
+    def score(self, x: Array) -> Array:
+        return jnp.mean(self.objective(self.smoother, x)) - self.offset
+
+    def exact(self, points: Array) -> tuple[Array, Array | None]:
+        """The criterion at points (m, k), for each target, and df if that comes with it."""
+        if not is_numpy(points):
+            return _exact(self.smoother, self.objective, points)
+        size = self._batch_size(len(points))
+        batches = padded_to(points, len(points) + -len(points) % size, points[-1]).reshape(-1, size, points.shape[1])
+        results = [fetched(_exact(self.smoother, self.objective, batch)) for batch in batches]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(points)], *results)
+
+    def _batch_size(self, wanted: int) -> int:
+        """Where it wastes little, one size serves the scan, the differences and the result."""
+        spare, scan = int(_SPARE_WORK / max(self.costs.step, 1)), self.costs.scan_points
+        if self.by_differences:
+            return min(max(spare, 3), scan, points_at_once(self.smoother, self.objective.footprint))
+        if self.smoother.penalty_count > 1 or self.expensive:
+            return 1
+        return scan if spare >= scan else wanted
+
+    def scan(self, points: Array, count: Array | None = None) -> Array:
+        """Scores at points (m, k), or at the first `count`. They are +inf elsewhere, and where undefined."""
+        if count is None:
+            return self._defined(self._mean(points))
+        if is_numpy(points):
+            return padded_to(self.scan(points[:count]), len(points), np.inf)
+        blank = jnp.full(len(points), np.inf, points.dtype)
+        return lax.fori_loop(
+            jnp.zeros_like(count), count, lambda i, s: s.at[i].set(self.scan(points[i, None])[0]), blank
+        )
+
+    def scan_axes(self, x: Array, grids: Array) -> Array:
+        """The same with each entry of x in turn moved along its own row of `grids`."""
+        return self._defined(fetched(_along_axes(self.smoother, self.objective, x, grids)) - self.offset)
+
+    def derivatives(self, x: Array) -> Derivatives:
+        if not self.by_differences:
+            exact = fetched(_derivatives(self.smoother, self.objective, x))
+            return exact._replace(value=exact.value - self.offset)
+        h = _DIFFERENCE_STEP[x.dtype.name]
+        below, value, above = self._mean(x[None] + np.array([[-h], [0], [h]], x.dtype))
+        slope, curvature = (above - below) / (2 * h), ((above - value) + (below - value)) / h**2
+        return Derivatives(value, slope[None], curvature[None, None])
+
+    def _mean(self, points: Array) -> Array:
+        return self.exact(points)[0].reshape(len(points), -1).mean(axis=1) - self.offset
+
+    @staticmethod
+    def _defined(scores: Array) -> Array:
+        xp = namespace(scores)
+        return xp.where(xp.isnan(scores), np.inf, scores)
+
+
+def mean_score(smoother: Model, objective: Objective, costs: Costs | None = None) -> MeanScore:
+    """`costs` are those of the whole problem, if this smoother is one of its targets."""
+    own, whole = smoother.costs, costs or smoother.costs
+    expensive = whole.step * (1 if objective.folds is None else whole.fold_factor) > _EXPENSIVE_STEP
+    return MeanScore(smoother=smoother, objective=objective, costs=own._replace(positions=None), expensive=expensive)
+
+
+@jit()
+def _exact(smoother: Model, objective: Objective, points: Array) -> tuple[Array, Array | None]:
+    if len(points) == 1:
+        return jax.tree.map(lambda a: a[None], objective.with_df(smoother, points[0]))
+    return map_grid(functools.partial(objective.with_df, smoother), smoother, points, objective.footprint)
+
+
+@jit()
+def _along_axes(smoother: Model, objective: Objective, x: Array, grids: Array) -> Array:
+    surrogate, moving = smoother.along_axes(x), np.eye(len(x), dtype=bool)[:, None]
+    points = jnp.where(moving, grids[:, :, None], x[None, None]).reshape(-1, len(x))
+    scores = map_grid(
+        lambda point: jnp.mean(objective(smoother, point, surrogate)),
+        surrogate if objective.built_in else smoother,
+        points,
+        objective.footprint,
+    )
+    return scores.reshape(grids.shape)
+
+
+@jit()
+def _derivatives(smoother: Model, objective: Objective, x: Array) -> Derivatives:
+    surrogate = smoother.taylor_model(x)
+    footprint = None if objective.built_in else smoother.costs.footprint
+    return derivatives(lambda moved: jnp.mean(objective(smoother, moved, surrogate)), x, footprint)
+
+
+def derivatives(function: Callable[[Array], Array], x: Array, footprint: int | None) -> Derivatives:
+    """By autodiff. If each row of the Hessian holds `footprint` numbers, they go through in chunks."""
+    if len(x) == 1:
+        # Forward mode stores nothing, which matters for smoothers that scan over the rows.
+        one = jnp.ones_like(x)
+        (value, slope), (_, curvature) = jax.jvp(lambda x: jax.jvp(function, (x,), (one,)), (x,), (one,))
+        return Derivatives(value, slope[None], curvature[None, None])
+
+    if footprint is not None:
+        (value, gradient), product = jax.linearize(jax.value_and_grad(function), x)
+        rows = jnp.eye(len(x), dtype=x.dtype)
+        return Derivatives(value, gradient, map_chunks(lambda row: product(row)[1], rows, footprint=footprint))
+
+    def with_gradient(x: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, gradient = jax.value_and_grad(function)(x)
+        return gradient, (value, gradient)
+
+    hessian, (value, gradient) = jax.jacfwd(with_gradient, has_aux=True)(x)
+    return Derivatives(value, gradient, hessian)

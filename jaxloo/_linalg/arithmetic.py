@@ -1,7 +1,7 @@
 """Quotients, sums and norms that are safe at zero and quick to compile."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array, lax
@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxloo._core.tree import is_numpy, namespace
 
 
-def divide(numerator: Any, denominator: Array, where: Array | None = None, otherwise: float = 0.0) -> Array:
+def divide(numerator: Array | float, denominator: Array, where: Array | None = None, otherwise: float = 0.0) -> Array:
     """A quotient that is `otherwise`, with finite derivatives, where the denominator is not positive."""
     where = denominator > 0 if where is None else where
     xp = namespace((numerator, denominator, where))
@@ -25,10 +25,15 @@ def squares(matrix: Array, axis: int | None = None) -> Array:
     return (matrix * matrix).sum(axis=axis)
 
 
-Reduction = tuple[Callable[[Array, Array], Array], float]  # an operation and its identity
-SUM: Reduction = (lax.add, 0)
-MAX: Reduction = (lax.max, -np.inf)
-LAST: Reduction = (lax.max, -1)  # of row numbers
+class Reduction(NamedTuple):
+    in_jax: Callable[[Array, Array], Array]
+    in_numpy: np.ufunc
+    start: float
+
+
+SUM = Reduction(lax.add, np.add, 0)
+MAX = Reduction(lax.max, np.maximum, -np.inf)
+LAST = Reduction(lax.max, np.maximum, -1)  # of row numbers
 _MANY_COLUMNS = 16  # from here separate reductions run faster, since they are vectorised
 
 
@@ -37,14 +42,17 @@ def reduce_together(*terms: tuple[Reduction, Array]) -> list[Array]:
 
     XLA compiles one kernel for two or more, where it would compile three for each `jnp.sum` of an expression.
     """
-    reductions, arrays = [reduction for reduction, _ in terms], lax.stop_gradient([array for _, array in terms])
+    reductions, arrays = [reduction for reduction, _ in terms], [array for _, array in terms]
+    if is_numpy(arrays):
+        return [r.in_numpy.reduce(a, initial=r.start, dtype=a.dtype) for r, a in terms]
+    arrays = lax.stop_gradient(arrays)
+    starts = [np.array(r.start, a.dtype) for r, a in terms]
     if arrays[0].size >= _MANY_COLUMNS * len(arrays[0]):
-        return [lax.reduce(a, a.dtype.type(start), f, (0,)) for (f, start), a in zip(reductions, arrays, strict=True)]
+        return [lax.reduce(a, start, r.in_jax, (0,)) for r, a, start in zip(reductions, arrays, starts, strict=True)]
 
     def combine(left: list[Array], right: list[Array]) -> list[Array]:
-        return [f(a, b) for (f, _), a, b in zip(reductions, left, right, strict=True)]
+        return [r.in_jax(a, b) for r, a, b in zip(reductions, left, right, strict=True)]
 
-    starts = [np.array(start, a.dtype) for (_, start), a in zip(reductions, arrays, strict=True)]
     return lax.reduce(arrays, starts, combine, (0,))
 
 
@@ -59,3 +67,8 @@ def diagonal(square: Array) -> Array:
     if is_numpy(square):
         return square.diagonal()
     return lax.slice(square.ravel(), (0,), (square.size,), (len(square) + 1,))
+
+
+def mask_matrix(mask: Array, like: Array) -> Array:
+    """diag(mask), in the type of `like`."""
+    return namespace(mask).diag(mask.astype(like.dtype))

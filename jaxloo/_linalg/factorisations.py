@@ -1,16 +1,19 @@
 """Factorisations that are fast where that is verifiably accurate, and careful elsewhere."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloo._core.precision import eps, full_precision, jit
+from jaxloo._core.control import while_loop
+from jaxloo._core.precision import eps, full_precision, numpy_or_jit
+from jaxloo._core.tree import namespace
 from jaxloo._linalg import lapack
-from jaxloo._linalg.arithmetic import MAX, SUM, diagonal, norms, reduce_together, squares
+from jaxloo._linalg.arithmetic import MAX, SUM, diagonal, masked, norms, reduce_together, squares
 from jaxloo._linalg.tolerances import tolerance
 
+_SHIFT_GROWTH = 8  # after each failure in a row: few are then repeated, and a shift is never far more than needed
 _MOST_PASSES = 24  # of Cholesky QR: enough for a condition number of 1/eps², with every other pass failing
 
 
@@ -29,19 +32,25 @@ def eliminate(matrix: Array, right: Array) -> Array:
     """`solve` for batches of tiny systems. It does not pivot, so `matrix` is positive definite up to scaling."""
     system, size = jnp.concatenate([matrix, right], axis=1), len(matrix)
     for j in range(size):
-        row = system[j] / system[j, j]
+        row = system[j, None] / system[j, j]
         system = jnp.where(jnp.arange(size)[:, None] == j, row, system - system[:, j, None] * row)
     return system[:, size:]
 
 
-def cholesky(gram: Array) -> tuple[Array, Array, Array]:
-    """Upper R with RᵀR = gram, R⁻¹, and whether both are accurate to `tolerance`."""
+class Cholesky(NamedTuple):
+    upper: Array  # R, with RᵀR = the Gram matrix
+    inverse: Array  # R⁻¹
+    accurate: Array  # whether both are good to `tolerance`
+
+
+def cholesky(gram: Array) -> Cholesky:
     upper, inverse = lapack.cholesky(gram)
-    return upper, inverse, survives_squaring(gram, inverse)
+    return Cholesky(upper, inverse, survives_squaring(gram, inverse))
 
 
 def survives_squaring(gram: Array, inverse: Array) -> Array:
-    return eps(gram) * jnp.sqrt(squares(_inflation(gram, inverse))) <= tolerance(gram)
+    """Whether the rounding in a Gram matrix, whose Cholesky factor has this inverse, stays within `tolerance`."""
+    return eps(gram) * namespace(gram).sqrt(squares(_inflation(gram, inverse))) <= tolerance(gram)
 
 
 def _inflation(gram: Array, inverse: Array) -> Array:
@@ -54,41 +63,58 @@ class Factor(NamedTuple):
     log_det_T: Array
 
 
-@jit("accuracy")
-def cholesky_qr(stack: Array, factor: Factor | None, accuracy: float) -> tuple[Array, Any, Array]:
+class CholeskyQr(NamedTuple):
+    W: Array
+    factor: Factor | None
+    succeeded: Array
+
+
+class _Passes(NamedTuple):
+    W: Array
+    factor: Factor | None
+    progress: Array  # whether done, the next shift, and the passes left: one array, so that one kernel updates them
+
+
+@numpy_or_jit("accuracy")
+def cholesky_qr(stack: Array, factor: Factor | None, accuracy: float) -> CholeskyQr:
     """Orthonormal W = stack·T, `factor` times T, and whether that succeeded, as it does at full column rank.
 
     Each pass resolves half the digits of what is left, and one whose Gram matrix is singular to rounding is
     repeated with a shift. Products treat each row alone, so rows may differ vastly in size without pivoting.
     """
-    size = stack.shape[1]
+    xp, size = namespace(stack), stack.shape[1]
 
-    def one_pass(state: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+    def one_pass(state: _Passes) -> _Passes:
         W, factor, (_, shift, left) = state
-        gram, identity = W.T @ W, jnp.eye(size, dtype=bool)
-        upper, inverse = lapack.cholesky(lax.select(identity, gram * (1 + shift), gram))
-        failed = jnp.isnan(upper[0, 0])
-        inverse = lax.select(failed, identity.astype(W.dtype), inverse)
+        gram, identity = W.T @ W, xp.eye(size, dtype=bool)
+        upper, inverse = lapack.cholesky(xp.where(identity, gram * (1 + shift), gram))
+        failed = xp.isnan(upper[0, 0])
+        inverse = xp.where(failed, identity.astype(W.dtype), inverse)
         inflation = _inflation(gram, inverse)
         largest, total = reduce_together((MAX, inflation), (SUM, inflation * inflation))
         done = ~failed & (shift == 0) & (largest < np.inf) & (total <= (accuracy / eps(W)) ** 2)
-        factor = factor and Factor(factor.T @ inverse, factor.log_det_T + jnp.sum(jnp.log(diagonal(inverse))))
-        return W @ inverse, factor, jnp.stack([done, failed * (8 * shift + size * eps(W)), left - 1])
+        factor = factor and Factor(factor.T @ inverse, factor.log_det_T + xp.log(diagonal(inverse)).sum())
+        shift = masked(_SHIFT_GROWTH * shift + size * eps(W), failed)
+        return _Passes(W @ inverse, factor, xp.stack([done.astype(W.dtype), shift, left - 1]))
 
-    def unfinished(state: tuple[Array, Any, Any]) -> Array:
-        done, shift, left = state[2]
+    def unfinished(state: _Passes) -> Array:
+        done, shift, left = state.progress
         return (done == 0) & (shift < 1) & (left > 0)  # only NaN or overflow defeats a shift of 1
 
-    # The scalars share an array, so that one kernel updates them.
-    W, factor, progress = lax.while_loop(
-        unfinished, one_pass, (stack, factor, np.array([0, 0, _MOST_PASSES], stack.dtype))
-    )
-    return W, factor, progress[0] == 1
+    last = while_loop(unfinished, one_pass, _Passes(stack, factor, np.array([0, 0, _MOST_PASSES], stack.dtype)))  # type: ignore[arg-type]
+    return CholeskyQr(last.W, last.factor, last.progress[0] == 1)
 
 
-def graded_basis(matrix: Array) -> tuple[Array, Array, Array]:
-    """W, T and log det T, to `tolerance` and for columns of any size. A failure gives NaN."""
-    length = norms(matrix, 0)
-    scaling = Factor(jnp.diag(1 / length), -jnp.sum(jnp.log(length)))
-    W, factor, done = cholesky_qr(matrix / length, scaling, tolerance(matrix))
-    return jnp.where(done, W, jnp.nan), factor.T, factor.log_det_T
+class GradedBasis(NamedTuple):
+    W: Array  # orthonormal: the matrix times T
+    T: Array
+    log_det_T: Array
+
+
+def graded_basis(matrix: Array) -> GradedBasis:
+    """An orthonormal basis, to `tolerance` and for columns of any size. A failure gives NaN."""
+    xp, length = namespace(matrix), norms(matrix, 0)
+    scaling = Factor(xp.diag(1 / length), -xp.log(length).sum())
+    W, factor, succeeded = cholesky_qr(matrix / length[None], scaling, tolerance(matrix))
+    assert factor is not None
+    return GradedBasis(xp.where(succeeded, W, np.nan), *factor)

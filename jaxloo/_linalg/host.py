@@ -13,21 +13,25 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array
+from numpy.typing import DTypeLike
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from jaxloo._core.platforms import on_one_cpu
-from jaxloo._core.precision import jit
+from jaxloo._core.precision import numpy_or_jit
 from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import Numbers, PyTree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_LEAST_NUMBERS = 2**20
+_LEAST_NUMBERS = 2**20  # with fewer, calling a stage's parts one by one costs what BLAS saves
 _LEAST_WIDTH = 128  # narrower data is bound by its passes, which XLA runs on every core
-_BLOCK_ROWS = 2048
+_BLOCK_ROWS = 2048  # enough for BLAS to run at full speed, while a transformed block stays small
+_COPIED_ROWS = 8  # of wide data at a time, so that their transformed copy stays in cache
+_ALIGNMENT = 64  # bytes
 _MOST_SYEVD_ROWS = 32_766  # beyond this, the size of its workspace, 2n² + 6n + 1, overflows an int32
 
 
-def holds(rows: Any, *others: Any) -> bool:
+def holds(rows: Numbers, *others: PyTree) -> bool:
     """Whether products with `rows` go to BLAS."""
     if rows.size < _LEAST_NUMBERS or min(rows.shape) < _LEAST_WIDTH or not is_concrete((rows, others)):
         return False
@@ -35,25 +39,25 @@ def holds(rows: Any, *others: Any) -> bool:
 
 
 def stage(*static: str) -> Callable[[F], F]:
-    """`jit`, unless the host holds the first argument. The function then runs as it is, so compile its parts."""
+    """`numpy_or_jit`, unless the host holds the first argument. It then runs as it is, so compile its parts."""
 
     def decorate(function: F) -> F:
-        compiled = jit(*static)(function)
+        elsewhere = numpy_or_jit(*static)(function)
 
         @functools.wraps(function)
         def wrapped(*args: Any, **options: Any) -> Any:
-            return (function if holds(*args) else compiled)(*args, **options)
+            return (function if holds(*args) else elsewhere)(*args, **options)
 
         return wrapped  # type: ignore[return-value]
 
     return decorate
 
 
-def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Empty memory on a 64-byte boundary. On a CPU, JAX adopts that; its copy of any other is five times slower."""
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Empty memory on a boundary where JAX on a CPU adopts it. Its copy of any other is five times slower."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
@@ -61,7 +65,7 @@ def _beside(rows: Array, result: np.ndarray) -> Array:
     return jax.device_put(result, rows.sharding if rows.committed else None)
 
 
-def _blocks(rows: Array, transform: Any, size: int = _BLOCK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
+def _blocks(rows: Array, transform: PyTree, size: int) -> Iterator[tuple[slice, np.ndarray]]:
     """`transform` is a tree, and its result is new memory."""
     shared, transform = jax.tree.map(np.asarray, (rows, transform))
     for start in range(0, len(rows), size):
@@ -75,10 +79,10 @@ def _mirrored(triangle: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def gram(weights: Array, rows: Array, transform: Any) -> Array:
+def gram(weights: Array, rows: Array, transform: PyTree) -> Array:
     syrk, total = get_blas_funcs("syrk", dtype=rows.dtype), np.zeros((rows.shape[1],) * 2, rows.dtype).T
     root_w = np.sqrt(np.asarray(weights))[:, None]
-    for span, block in _blocks(rows, transform):
+    for span, block in _blocks(rows, transform, _BLOCK_ROWS):
         if np.any(root_w[span] != 1):
             block *= root_w[span]
         total = syrk(1, block.T, beta=1, c=total, overwrite_c=True)
@@ -86,10 +90,10 @@ def gram(weights: Array, rows: Array, transform: Any) -> Array:
 
 
 @np.errstate(all="ignore")
-def times(rows: Array, transform: Any, matrices: tuple[Array, ...]) -> tuple[Array, ...]:
+def times(rows: Array, transform: PyTree, matrices: tuple[Array, ...]) -> tuple[Array, ...]:
     gemm = get_blas_funcs("gemm", dtype=rows.dtype)
     products = [aligned((len(rows), matrix.shape[1]), rows.dtype) for matrix in matrices]
-    for span, block in _blocks(rows, transform):
+    for span, block in _blocks(rows, transform, _BLOCK_ROWS):
         for matrix, product in zip(matrices, products, strict=True):
             if product.size:
                 gemm(1, np.asarray(matrix).T, block.T, c=product[span].T, overwrite_c=True)
@@ -97,9 +101,9 @@ def times(rows: Array, transform: Any, matrices: tuple[Array, ...]) -> tuple[Arr
 
 
 @np.errstate(all="ignore")
-def outer(rows: Array, transform: Any) -> tuple[Array, Array]:
+def outer(rows: Array, transform: PyTree) -> tuple[Array, Array]:
     whole = aligned(rows.shape, rows.dtype)
-    for span, block in _blocks(rows, transform, 8):
+    for span, block in _blocks(rows, transform, _COPIED_ROWS):
         whole[span] = block
     return _with_square(rows, whole)
 

@@ -3,6 +3,8 @@
 On a CPU, jaxlib shares a batch of matrices among its threads and blocks one of them until all are done.
 As many batched calls at once as there are threads therefore deadlock (seen in jaxlib 0.10.2 on two cores).
 With few threads, a batch goes through these functions one matrix at a time.
+
+`eigh` and `cholesky` keep NumPy arrays in NumPy. A failure gives NaN there too.
 """
 
 import functools
@@ -12,10 +14,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxloo._core.platforms import by_platform, cpu_threads
+from jaxloo._core.types import PyTree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,17 +28,17 @@ _FEW_THREADS = 4  # no program of jaxloo's has more factorisations than this rea
 
 def _safe_in_batches(function: F) -> F:
     @functools.wraps(function)
-    def wrapped(*arrays: Any, **options: Any) -> Any:
+    def wrapped(*arrays: PyTree, **options: object) -> PyTree:
         one = functools.partial(function, **options)
         guarded = custom_vmap(one)
 
         @guarded.def_vmap
-        def _(length: int, batched: list[Any], *arrays: Any) -> tuple[Any, Any]:
-            def member(varying: Any) -> Any:
+        def _(length: int, batched: list[PyTree], *arrays: PyTree) -> tuple[PyTree, PyTree]:
+            def member(varying: PyTree) -> PyTree:
                 return guarded(*jax.tree.map(lambda shared, a: shared if a is None else a, arrays, varying))
 
-            def run(in_turn: bool) -> Any:
-                if in_turn:
+            def run(one_by_one: bool) -> PyTree:
+                if one_by_one:
                     return lax.map(member, jax.tree.map(lambda a, b: a if b else None, arrays, tuple(batched)))
                 return jax.vmap(one, jax.tree.map(lambda b: 0 if b else None, tuple(batched)))(*arrays)
 
@@ -46,16 +50,36 @@ def _safe_in_batches(function: F) -> F:
     return wrapped  # type: ignore[return-value]
 
 
-@_safe_in_batches
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Eigenvalues in rising order, and eigenvectors, from the lower triangle."""
+    if not isinstance(matrix, np.ndarray):
+        return _eigh(matrix)
+    try:
+        return tuple(np.linalg.eigh(matrix))
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix[0], np.nan), np.full_like(matrix, np.nan)
+
+
+def cholesky(gram: Array) -> tuple[Array, Array]:
+    """Upper R with RᵀR = gram, and R⁻¹."""
+    if not isinstance(gram, np.ndarray):
+        return _cholesky(gram)
+    try:
+        upper = np.linalg.cholesky(gram).T
+        # On an upper triangle this is back substitution. SciPy's would wake other threads than NumPy's products do.
+        return upper, np.linalg.inv(upper)
+    except np.linalg.LinAlgError:
+        return np.full_like(gram, np.nan), np.full_like(gram, np.nan)
+
+
+@_safe_in_batches
+def _eigh(matrix: Array) -> tuple[Array, Array]:
     vectors, values = lax.linalg.eigh(matrix, symmetrize_input=False)
     return values, vectors
 
 
 @_safe_in_batches
-def cholesky(gram: Array) -> tuple[Array, Array]:
-    """Upper R with RᵀR = gram, and R⁻¹."""
+def _cholesky(gram: Array) -> tuple[Array, Array]:
     upper = lax.linalg.cholesky(gram, symmetrize_input=False).T
     return upper, lax.linalg.triangular_solve(upper, jnp.eye(len(upper), dtype=upper.dtype), left_side=True)
 

@@ -1,22 +1,23 @@
-"""Products with tall matrices: by XLA in blocks, or by the host's BLAS where that is faster."""
+"""Products with tall matrices: by XLA in blocks, by the host's BLAS where that is faster, or by NumPy on its arrays."""
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloo._core.rows import map_rows, sum_rows
-from jaxloo._core.tree import Tree
+from jaxloo._core.tree import Tree, namespace
+from jaxloo._core.types import PyTree
 from jaxloo._linalg import host
 
-_PANEL_WIDTH = 100
+_PANEL_WIDTH = 100  # narrower products run less efficiently
+_MOST_PANELS = 8  # each is compiled, and this many already skip 7/8 of the needless triangle
 
 
 def _spans(width: int) -> list[tuple[int, int]]:
     """XLA would compute both triangles of a symmetric product. Panels over these spans skip most of one."""
-    count = min(max(width // _PANEL_WIDTH, 1), 8)
+    count = min(max(width // _PANEL_WIDTH, 1), _MOST_PANELS)
     return list(itertools.pairwise(width * i // count for i in range(count + 1)))
 
 
@@ -31,7 +32,8 @@ def _symmetric(panels: list[Array]) -> Array:
     return whole
 
 
-def _on_host(rows: Array, transform: Any, *others: Any) -> bool:
+def _on_host(rows: Array, transform: Callable[[Array], Array], *others: PyTree) -> bool:
+    """Only a transform that is a tree can have its arrays moved to NumPy."""
     return isinstance(transform, Tree) and host.holds(rows, transform, *others)
 
 
@@ -42,10 +44,13 @@ def gram(
     if _on_host(rows, transform, weights):
         return host.gram(weights, rows, transform)
 
-    def panels(w: Array, block: Array) -> list[Any]:
-        a = (jnp.sqrt(jnp.abs(w))[:, None] * transform(block)).T
-        b = a * jnp.sign(w) if signed else a
-        return [b[start:stop] @ a[start:].T for start, stop in _spans(len(a))]
+    def panels(w: Array, block: Array) -> list[Array]:
+        block = transform(block)
+        xp = namespace((w, block))
+        a = (xp.sqrt(abs(w))[:, None] * block).T
+        b = a * xp.sign(w)[None] if signed else a
+        # NumPy sees for itself that a product is symmetric.
+        return [b[start:stop] @ a[start:].T for start, stop in _spans(len(a))] if xp is jnp else [b @ a.T]
 
     return _symmetric(sum_rows(panels, weights, rows))
 
@@ -62,7 +67,7 @@ def outer(rows: Array, transform: Callable[[Array], Array]) -> tuple[Array, Arra
     if _on_host(rows, transform):
         return host.outer(rows, transform)
     whole = transform(rows)
-    return whole, gram(jnp.ones(rows.shape[1], rows.dtype), whole.T)
+    return whole, gram(namespace(whole).ones(rows.shape[1], rows.dtype), whole.T)
 
 
 def outer_of_product(rows: Array, left: Array) -> tuple[Array, Array]:

@@ -1,21 +1,28 @@
 """The span of a model, split by whether λ shrinks it, and everything outside that span."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+import math
+from typing import NamedTuple
+
+from jax import Array
 
 from jaxloo._contract.data import Response
 from jaxloo._contract.model import RANGE_MARGIN
-from jaxloo._core.control import repair_if
-from jaxloo._core.precision import eps, jit
+from jaxloo._core.control import cond, repair_if, while_loop
+from jaxloo._core.precision import eps, numpy_or_jit
 from jaxloo._core.rows import map_rows, pick
-from jaxloo._core.tree import Tree
+from jaxloo._core.tree import Tree, namespace
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import divide, squares
-from jaxloo._linalg.tolerances import negligible
+from jaxloo._linalg.tolerances import SMALL_COMPLEMENT, negligible
 from jaxloo._models.dense.orthonormal import centre_of
 
-_DEAR_PASS = 2**22  # multiplications
-DELICATE = 0.02  # below this, 1 − h is not found by subtraction
+DELICATE = SMALL_COMPLEMENT
+_EXPENSIVE_PASS = 2**22  # multiplications; from here a second pass over y is made only where it is needed
+_CLOSE_FIT = 0.01  # residual over fitted sum of squares; below this, one pass costs the residuals over a digit
+_HIGH_LEVERAGE = 0.1  # a 1 − h above this is within what `RANGE_MARGIN` allows for
+_NOISE_MARGIN = 4  # in log λ, below the optimum that the noise suggests, which is only an estimate
+_LEAST_NOISE_DF = 2  # with no more residual degrees of freedom, 1/σ̂² has no finite mean
+_ROWS_AT_ONCE = 64  # whose 1 − h is recomputed: enough for an efficient product, in n times as many numbers
 
 
 class Projection(Tree):
@@ -26,6 +33,12 @@ class Projection(Tree):
     z: Array
     outside: Array
     outside_rss: Array
+
+
+class _Split(NamedTuple):
+    outside: Array
+    z_free: Array
+    z: Array
 
 
 class Basis(Tree):
@@ -46,71 +59,71 @@ class Basis(Tree):
 
     @property
     def whole(self) -> Array:
-        return jnp.concatenate([self.free, self.penalised], axis=1)
+        return namespace(self.penalised).concatenate([self.free, self.penalised], axis=1)
 
     def project(self, y: Array, weights: Weights, intercept: bool) -> Response:
         return Response(y=y, summary=map_rows(lambda y: self._project(y, weights.values, intercept), y, axis=-1))
 
     def _project(self, y: Array, w: Array, intercept: bool) -> Projection:
-        centre = centre_of(y, w, intercept)
+        xp, centre = namespace((y, w, self.penalised)), centre_of(y, w, intercept)
 
-        def remove_span(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            outside, z_free, z = state
-            step_free, step = (((w[:, None] * outside).T @ part).T for part in (self.free, self.penalised))
-            return outside - self.free @ step_free - self.penalised @ step, z_free + step_free, z + step
+        def remove_span(split: _Split) -> _Split:
+            step_free, step = (((w[:, None] * split.outside).T @ part).T for part in (self.free, self.penalised))
+            outside = split.outside - self.free @ step_free - self.penalised @ step
+            return _Split(outside, split.z_free + step_free, split.z + step)
 
-        z_free, z = (jnp.zeros((part.shape[1], y.shape[1]), y.dtype) for part in (self.free, self.penalised))
-        first = remove_span((centre(y), z_free, z))
+        zeros = (xp.zeros((part.shape[1], y.shape[1]), y.dtype) for part in (self.free, self.penalised))
+        first = remove_span(_Split(centre(y), *zeros))
         # A second pass removes the rounding of the first, which is relative to y and not to the residuals.
-        if y.size * self.width < _DEAR_PASS:
-            outside, z_free, z = remove_span(first)
+        if y.size * self.width < _EXPENSIVE_PASS:
+            split = remove_span(first)
         else:
-            small = jnp.any(w @ first[0] ** 2 < 0.01 * (squares(first[1], 0) + squares(first[2], 0)))
-            outside, z_free, z = lax.cond(
-                small | jnp.any(self.outside < DELICATE), remove_span, lambda state: state, first
-            )
-        outside = jnp.where(self.outside[:, None] > 0, outside, 0)
+            close = w @ first.outside**2 < _CLOSE_FIT * (squares(first.z_free, 0) + squares(first.z, 0))
+            needed = close.any() | (self.outside < SMALL_COMPLEMENT).any()
+            split = cond(needed, lambda: remove_span(first), lambda: first)
+        outside = xp.where(self.outside[:, None] > 0, split.outside, 0)
         return Projection(
             level=centre.origin + centre.offset,
-            z_free=z_free,
-            z=z,
+            z_free=split.z_free,
+            z=split.z,
             outside=outside,
-            outside_rss=jnp.sum(w[:, None] * outside**2, axis=0),
+            outside_rss=(w[:, None] * outside**2).sum(axis=0),
         )
 
     def low_margin(self, projection: Projection) -> Array:
         """How far below the spectrum log λ still matters."""
+        xp = namespace((self.outside, projection.z))
         # A row of high leverage feels λ/s² as small as its own 1 − h.
-        nearest = jnp.min(jnp.where(self.outside > 0, 10 * self.outside, 1), initial=1)
+        nearest = xp.where(self.outside > 0, self.outside / _HIGH_LEVERAGE, 1).min(initial=1)
         # With little noise, the optimum is near λ/s² = σ²/z². An exact fit has no optimum to make room for.
         signal, rss = squares(projection.z, 0), projection.outside_rss
-        noisy = (rss > negligible(rss) * signal) & (signal > 0) & (self.outside_df > 2)
-        quietest = jnp.min(divide(rss, self.outside_df * signal, noisy, 1.0))
-        margin = jnp.maximum(RANGE_MARGIN - jnp.log(nearest), 4 - jnp.log(quietest))
-        return jnp.minimum(margin, RANGE_MARGIN - jnp.log(eps(rss)))
+        noisy = (rss > negligible(rss) * signal) & (signal > 0) & (self.outside_df > _LEAST_NOISE_DF)
+        quietest = divide(rss, self.outside_df * signal, noisy, 1.0).min()
+        margin = xp.maximum(RANGE_MARGIN - xp.log(nearest), _NOISE_MARGIN - xp.log(quietest))
+        return xp.minimum(margin, RANGE_MARGIN - math.log(eps(rss)))
 
 
 def spanned_by(
-    free: Array, penalised: Array, active: Array, free_df: Array, weights: Weights, intercept: bool
+    free: Array, penalised: Array, active: Array, free_df: Array | int, weights: Weights, intercept: bool
 ) -> tuple[Basis, Array]:
     """The basis, and whether some leverage is so near 1 that it needs `with_exact_outside`."""
     # A compiled function copies whatever it returns, and this is the largest array.
-    basis, delicate = _spanned_by(free, penalised, active, free_df, weights, intercept)
-    return basis.replace(penalised=penalised), delicate
+    basis, high_leverage = _spanned_by(free, penalised, active, free_df, weights, intercept)
+    return basis.replace(penalised=penalised), high_leverage
 
 
-@jit("intercept")
+@numpy_or_jit("intercept")
 def _spanned_by(
-    free: Array, penalised: Array, active: Array, free_df: Array, weights: Weights, intercept: bool
+    free: Array, penalised: Array, active: Array, free_df: Array | int, weights: Weights, intercept: bool
 ) -> tuple[Basis, Array]:
-    w = weights.values
+    xp, w = namespace(penalised), weights.values
     if intercept:
-        free = jnp.concatenate([jnp.broadcast_to(lax.rsqrt(weights.total), (len(w), 1)), free], axis=1)
-    free_df = (free_df + intercept).astype(w.dtype)
-    outside_df = weights.count - free_df - jnp.sum(active).astype(w.dtype)
+        free = xp.concatenate([xp.full((len(w), 1), 1 / xp.sqrt(weights.total)), free], axis=1)
+    free_df = xp.asarray(free_df + int(intercept), w.dtype)
+    outside_df = weights.count - free_df - active.sum().astype(w.dtype)
     shrinkable = w * squares(penalised, 1)
-    outside = jnp.where((outside_df > 0) | (w == 0), 1 - w * squares(free, 1) - shrinkable, 0)
-    pinned = (outside < DELICATE) & (shrinkable < negligible(w))
+    outside = xp.where((outside_df > 0) | (w == 0), 1 - w * squares(free, 1) - shrinkable, 0)
+    high_leverage = outside < SMALL_COMPLEMENT
     basis = Basis(
         free=free,
         penalised=penalised[:0],
@@ -118,32 +131,33 @@ def _spanned_by(
         free_df=free_df,
         outside=outside,
         outside_df=outside_df,
-        pinned=pinned,
-        rounding=jnp.array(eps(w), w.dtype),
+        pinned=high_leverage & (shrinkable < negligible(w)),
+        rounding=xp.array(eps(w), w.dtype),
     )
-    return basis, (outside_df > 0) & jnp.any(outside < DELICATE)
+    return basis, (outside_df > 0) & high_leverage.any()
 
 
-def with_exact_outside(basis: Basis, delicate: Array, weights: Weights) -> Basis:
-    outside, pinned = repair_if(delicate, lambda: _exact_outside(basis, weights.values), (basis.outside, basis.pinned))
+def with_exact_outside(basis: Basis, high_leverage: Array, weights: Weights) -> Basis:
+    by_subtraction = basis.outside, basis.pinned
+    outside, pinned = repair_if(high_leverage, lambda: _exact_outside(basis, weights.values), by_subtraction)
     return basis.replace(outside=outside, pinned=pinned)
 
 
-@jit()
+@numpy_or_jit()
 def _exact_outside(basis: Basis, w: Array) -> tuple[Array, Array]:
-    """`outside` and `pinned`, with each small 1 − hᵢ found as ‖(I − QQᵀ)eᵢ‖², a sum of squares."""
-    n, root_w = len(w), jnp.sqrt(w)[:, None]
-    chunk, index = min(n, basis.width, 64), jnp.arange(n)[:, None]
+    """`outside` and `pinned`, with each small 1 − hᵢ computed as ‖(I − QQᵀ)eᵢ‖², a sum of squares."""
+    xp, n = namespace(w), len(w)
+    root_w, chunk, index = xp.sqrt(w)[:, None], min(n, basis.width, _ROWS_AT_ONCE), xp.arange(n)[:, None]
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         outside, pending = state
         # The first pending row of each residue class: unlike a sort, this moves no rows between devices.
-        rows = jnp.min(jnp.where(pending[:, None] & (index % chunk == jnp.arange(chunk)), index, n), axis=0)
-        chosen, safe = index == rows, jnp.minimum(rows, n - 1)
+        rows = xp.where(pending[:, None] & (index % chunk == xp.arange(chunk)[None]), index, n).min(axis=0)
+        chosen, safe = index == rows[None], xp.minimum(rows, n - 1)
         inside = sum(part @ (pick(root_w, safe) * pick(part, safe)).T for part in (basis.free, basis.penalised))
-        value = squares(root_w * inside - chosen, 0)
-        found, done = jnp.sum(jnp.where(chosen & (value >= negligible(w)), value, 0), axis=1), jnp.any(chosen, axis=1)
-        return jnp.where(done, found, outside), pending & ~done
+        value = squares(root_w * inside - chosen.astype(w.dtype), 0)[None]
+        exact, done = xp.where(chosen & (value >= negligible(w)), value, 0).sum(axis=1), chosen.any(axis=1)
+        return xp.where(done, exact, outside), pending & ~done
 
-    outside, _ = lax.while_loop(lambda state: jnp.any(state[1]), step, (basis.outside, basis.outside < DELICATE))
+    outside, _ = while_loop(lambda state: state[1].any(), step, (basis.outside, basis.outside < SMALL_COMPLEMENT))
     return outside, basis.pinned & (outside == 0)

@@ -1,44 +1,53 @@
 """Decomposing an n×n Gram matrix: a kernel, or XXᵀ for wide data."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
 
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import jit
+from jaxloo._core.precision import numpy_or_jit
+from jaxloo._core.tree import namespace
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg import host, lapack
-from jaxloo._linalg.arithmetic import divide
+from jaxloo._linalg.arithmetic import diagonal, divide, masked
 
 _SMALL_EIGENVALUE = 0.01  # of the largest: a norm this small rounds about as finely as the entries do
 
 
+class Spectrum(NamedTuple):
+    values: Array  # the eigenvalues of the weighted kernel beside the intercept, in rising order
+    basis: Array  # the eigenvectors, without the weights
+    active: Array  # the others, which come first, stand for the intercept and the rows of weight zero
+
+
 @host.stage("intercept", "graded")
-def decompose(kernel: Array, weights: Weights, intercept: bool, graded: bool = False) -> tuple[Array, Array, Array]:
-    """Eigenvalues of the weighted kernel beside the intercept, their unweighted basis, and which are active."""
-    matrix = _weighted(kernel, weights, intercept)
-    values, vectors = (graded_eigh if graded else _eigh)(matrix)
-    return values, *_unweighted(vectors, weights, intercept)
+def decompose(kernel: Array, weights: Weights, intercept: bool, graded: bool = False) -> Spectrum:
+    values, vectors = (graded_eigh if graded else _eigh)(_weighted(kernel, weights, intercept))
+    return Spectrum(values, *_unweighted(vectors, weights, intercept))
 
 
-@jit("intercept")
+@numpy_or_jit("intercept")
 def _weighted(kernel: Array, weights: Weights, intercept: bool) -> Array:
-    root_w = jnp.sqrt(weights.values)
-    matrix = root_w[:, None] * kernel * root_w
+    xp = namespace(kernel)
+    root_w = xp.sqrt(weights.values)
+    matrix = root_w[:, None] * kernel * root_w[None]
     # The intercept and the rows of weight zero are given a negative eigenvalue, which sets them apart.
-    apart = jnp.max(jnp.abs(jnp.diagonal(matrix)))
-    apart = jnp.where(apart > 0, 2 * apart, 1)
+    apart = abs(diagonal(matrix)).max()
+    apart = xp.where(apart > 0, 2 * apart, 1)
     if intercept:
-        q = root_w * lax.rsqrt(weights.total)
+        q = root_w / xp.sqrt(weights.total)
         image = matrix @ q
         image = image - (q @ image - apart) / 2 * q
-        matrix = matrix - jnp.outer(q, image) - jnp.outer(image, q)
-    return matrix - jnp.diag(apart * ~weights.counted)
+        matrix = matrix - xp.outer(q, image) - xp.outer(image, q)
+    return matrix - xp.diag(masked(apart, ~weights.counted))
 
 
-@jit("intercept")
+@numpy_or_jit("intercept")
 def _unweighted(vectors: Array, weights: Weights, intercept: bool) -> tuple[Array, Array]:
-    active = jnp.arange(len(vectors)) >= len(vectors) - weights.count + intercept
-    return divide(vectors * active, jnp.sqrt(weights.values)[:, None]), active
+    xp, n = namespace(vectors), len(vectors)
+    active = xp.arange(n, dtype=vectors.dtype) >= n - weights.count + int(intercept)
+    return divide(masked(vectors, active[None]), xp.sqrt(weights.values)[:, None]), active
 
 
 def _eigh(matrix: Array) -> tuple[Array, Array]:
@@ -48,15 +57,16 @@ def _eigh(matrix: Array) -> tuple[Array, Array]:
 def graded_eigh(matrix: Array) -> tuple[Array, Array]:
     """`eigh`, which in float32 is made as accurate as the entries are, and not just relative to the norm."""
     values, vectors = _eigh(matrix)
-    if matrix.dtype == jnp.float64:
+    if matrix.dtype == np.float64:
         return values, vectors
-    small = values < _SMALL_EIGENVALUE * values[-1]
+    xp, threshold = namespace(matrix), _SMALL_EIGENVALUE * values[-1]
+    small = values < threshold
 
     def of_small_block() -> tuple[Array, Array]:
-        # The others keep their order and their vectors, but shrink so as to add no rounding.
-        shrunk = _SMALL_EIGENVALUE * values[-1] * jnp.linspace(2, 3, len(values), dtype=values.dtype)
-        block = jnp.where(jnp.outer(small, small), vectors.T @ (matrix @ vectors), jnp.diag(shrunk))
+        # The others keep their order and their vectors, but shrink to just above these, so as to add no rounding.
+        shrunk = threshold * xp.linspace(2, 3, len(values), dtype=values.dtype)
+        block = xp.where(small[:, None] & small[None], vectors.T @ (matrix @ vectors), xp.diag(shrunk))
         better, rotation = lapack.eigh(block)
-        return jnp.where(small, better, values), vectors @ rotation
+        return xp.where(small, better, values), vectors @ rotation
 
-    return repair_if(jnp.any(small) & (values[-1] > 0), of_small_block, (values, vectors))
+    return repair_if(small.any() & (values[-1] > 0), of_small_block, (values, vectors))

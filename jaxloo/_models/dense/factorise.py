@@ -21,7 +21,7 @@ from jaxloo._linalg.svd import finished, svd_by_eigh
 from jaxloo._models.dense import wide
 from jaxloo._models.dense.basis import Basis, spanned_by, with_exact_outside
 from jaxloo._models.dense.engine import Engine
-from jaxloo._models.dense.orthonormal import Centre, Orthonormal, orthonormalise
+from jaxloo._models.dense.orthonormal import Centre, Orthonormal, fast_qr, orthonormalise
 from jaxloo._models.dense.penalties import Penalties
 from jaxloo._models.dense.reduced import reduced
 from jaxloo._models.dense.spectral import Spectral, spectral_from_svd
@@ -86,9 +86,9 @@ def refine_wide(
 def _by_qr(
     X: Array, weights: Weights, penalties: Penalties, intercept: bool, fast_only: bool = False
 ) -> Factorisation | None:
-    orthonormal = orthonormalise(X, weights.values, intercept, fast_only, computed=penalties.penalised is not None)
-    if orthonormal is None:
+    if fast_only and (X.shape[1] > X.shape[0] or fast_qr(X, weights.values, intercept).ill_conditioned):
         return None
+    orthonormal = orthonormalise(X, weights.values, intercept, computed=penalties.penalised is not None)
     (centre, rows, qr), penalties = orthonormal, cast(penalties, X.dtype)
     form, svd, graded, free_condition = _small_problem(qr, penalties)
     if svd is not None:

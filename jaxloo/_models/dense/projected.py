@@ -14,7 +14,7 @@ from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Hat, Loss, Smoother
 from jaxloo._core.precision import eps, jit
 from jaxloo._core.rows import sum_rows, weighted_total
-from jaxloo._core.tree import Tree, static
+from jaxloo._core.tree import Tree, namespace, static
 from jaxloo._inputs.folds import Folds, single_rows, take
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import divide, squares
@@ -279,7 +279,7 @@ def _least_resolved(basis: Basis) -> Array:
 def may_be_dominated(basis: Basis, engine: Engine) -> Array:
     """A cheap test that `is_dominated` must pass too."""
     least = _least_resolved(basis)
-    return (jnp.min(basis.outside) < least) & (jnp.min(engine.low - engine.high) < jnp.log(least))
+    return (basis.outside.min() < least) & ((engine.low - engine.high).min() < namespace(least).log(least))
 
 
 @jit()

@@ -8,12 +8,13 @@ Both forms orthonormalise a stack of two blocks, [top; scaled bottom], into W = 
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxloo._core.control import repair_if
+from jaxloo._core.control import repair_if, segment_reduce, stop_gradient
 from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.rows import map_rows
-from jaxloo._core.tree import Tree, static
+from jaxloo._core.tree import Tree, namespace, static
 from jaxloo._linalg.arithmetic import divide, norms, squares
 from jaxloo._linalg.factorisations import cholesky, graded_basis
 from jaxloo._linalg.products import gram
@@ -208,11 +209,12 @@ def squared_lengths(rows: Array, roots: tuple[Array, ...]) -> Array:
 
 def by_penalty(owners: Owners, logs: Array) -> tuple[Array, Array]:
     """The smallest finite log, and the log of the sum, over each penalty's rows; NaN where there are none."""
-    labels, finite = owners.labels, jnp.isfinite(logs)
-    largest = jax.ops.segment_max(jnp.where(finite, logs, -jnp.inf), labels, owners.count)
-    total = jax.ops.segment_sum(jnp.where(finite, jnp.exp(logs - largest[labels]), 0), labels, owners.count)
-    smallest = jax.ops.segment_min(jnp.where(finite, logs, jnp.inf), labels, owners.count)
-    return jnp.where(total > 0, smallest, jnp.nan), jnp.where(total > 0, largest + jnp.log(total), jnp.nan)
+    xp, labels, count = namespace(logs), owners.labels, owners.count
+    finite = xp.isfinite(logs)
+    largest = segment_reduce("max", xp.where(finite, logs, -np.inf), labels, count)
+    total = segment_reduce("add", xp.where(finite, xp.exp(logs - largest[labels]), 0), labels, count)
+    smallest = segment_reduce("min", xp.where(finite, logs, np.inf), labels, count)
+    return xp.where(total > 0, smallest, np.nan), xp.where(total > 0, largest + xp.log(total), np.nan)
 
 
 def reduced(
@@ -220,33 +222,35 @@ def reduced(
     active: Array,
     owners: Owners,
     overlap: Array | None,
-    reach: Array,
-    resistance: Array,
+    sizes: Array,
+    inverse_sizes: Array,
     condition: Array,
     dual: bool,
 ) -> Reduced:
-    """For each row of the penalties' roots, `reach` and `resistance` bound s and 1/s from above."""
-    smallest, high = by_penalty(owners, 2 * jnp.log(reach))
-    low = jnp.fmin(-by_penalty(owners, 2 * jnp.log(resistance))[1], smallest)
-    low, high, smallest = (jnp.nan_to_num(jnp.where(jnp.isnan(high), 0, end)) for end in (low, high, smallest))
+    """For each row of the penalties' roots, `sizes` and `inverse_sizes` bound s and 1/s from above."""
+    xp = namespace((R, owners, overlap, sizes, inverse_sizes))
+    smallest, high = by_penalty(owners, 2 * xp.log(sizes))
+    low = xp.fmin(-by_penalty(owners, 2 * xp.log(inverse_sizes))[1], smallest)
+    low, high, smallest = (xp.nan_to_num(xp.where(xp.isnan(high), 0, end)) for end in (low, high, smallest))
     length = norms(R, 0)
     if dual:
-        stack, unit, log_unit = Stack(top=None, top_gram=None, bottom=divide(R, length).T), None, 2 * jnp.log(length)
+        unit, log_unit = None, 2 * xp.log(length)
+        stack = Stack(top=None, top_gram=None, bottom=divide(R, length[None]).T)
     else:
         # A column that the data says nothing about takes its unit from its penalty.
-        typical = jnp.exp(high / 2)[owners.labels]
-        unit = jnp.where(length > 0, length, typical if overlap is None else norms(typical[:, None] * overlap, 0))
-        top = R / unit
+        typical = xp.exp(high / 2)[owners.labels]
+        unit = xp.where(length > 0, length, typical if overlap is None else norms(typical[:, None] * overlap, 0))
+        top = R / unit[None]
         if overlap is None:
-            bottom, log_unit = None, -2 * jnp.log(unit)
+            bottom, log_unit = None, -2 * xp.log(unit)
         else:
-            size = norms(overlap / unit, 1)
-            bottom, log_unit = divide(overlap / unit, size[:, None]), 2 * jnp.log(size)
+            size = norms(overlap / unit[None], 1)
+            bottom, log_unit = divide(overlap / unit[None], size[:, None]), 2 * xp.log(size)
         stack = Stack(top=top, top_gram=top.T @ top, bottom=bottom)
     return Reduced(
         low=low,
         high=high,
-        stack=lax.stop_gradient(stack),
+        stack=stop_gradient(stack),
         owners=owners,
         active=active,
         log_unit=log_unit,

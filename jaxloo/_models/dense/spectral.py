@@ -4,9 +4,11 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxloo._linalg.arithmetic import divide
+from jaxloo._core.tree import namespace
+from jaxloo._linalg.arithmetic import divide, masked
 from jaxloo._linalg.tolerances import negligible
 from jaxloo._models.dense.engine import Engine, Shrinkage, weighted_squares
 
@@ -102,10 +104,12 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 
 def spectral(log_s2: Array, active: Array, right: Array, mix: Array | None = None) -> Spectral:
-    log_s2 = jnp.where(active, log_s2, -jnp.inf)
-    visible = log_s2 > -jnp.inf
-    low = jnp.min(jnp.where(visible, log_s2, jnp.inf), initial=jnp.inf)
-    ends = jnp.where(jnp.any(visible), jnp.stack([low, jax.nn.logsumexp(log_s2)]), 0)
+    xp = namespace((log_s2, active))
+    log_s2 = xp.where(active, log_s2, -np.inf)
+    visible, largest = log_s2 > -np.inf, xp.max(log_s2, initial=-np.inf)
+    low = xp.min(xp.where(visible, log_s2, np.inf), initial=np.inf)
+    log_trace = largest + xp.log(xp.sum(xp.exp(log_s2 - largest)))
+    ends = xp.where(xp.any(visible), xp.stack([low, log_trace]), 0)
     return Spectral(low=ends[:1], high=ends[1:], log_s2=log_s2, active=active, right=right, mix=mix)
 
 
@@ -113,5 +117,5 @@ def spectral_from_svd(R: Array, active: Array, svd: tuple[Array, Array, Array]) 
     """The engine, and the rotation into its basis."""
     u, s, vt = svd
     active = active[: len(s)] & (s > 0)
-    u, right = u * active, divide(vt, s[:, None], active[:, None])
-    return spectral(2 * jnp.log(s), active, right).replace(defect=u.T @ (u - R @ right.T)), u
+    u, right = masked(u, active[None]), divide(vt, s[:, None], active[:, None])
+    return spectral(2 * namespace(s).log(s), active, right).replace(defect=u.T @ (u - R @ right.T)), u

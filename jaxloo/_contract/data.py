@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxloo._core.precision import narrowed, numpy_or_jit, prepare
+from jaxloo._core.compiled import numpy_or_jit, prepare
+from jaxloo._core.precision import narrowed
 from jaxloo._core.small import padded_to
 from jaxloo._core.tree import Tree, is_concrete, namespace, static
 from jaxloo._core.types import Numbers, PyTree

@@ -73,7 +73,7 @@ def _data_term_jvp(
             wider = tuple((shape + direction.shape, dtype) for shape, dtype in shapes)
             slopes = _data_term(functools.partial(_jacobian, function, leaf), wider, *primals)
             terms.append([jnp.tensordot(s, direction.astype(s.dtype), direction.ndim) for s in slopes])
-    return zeros, [sum(parts) for parts in zip(*terms, strict=True)]
+    return zeros, [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
 
 
 _data_term.defjvp(_data_term_jvp, symbolic_zeros=True)

@@ -1,22 +1,25 @@
 """The part of a fitted model that predicts."""
 
 from abc import abstractmethod
+from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxloo._core.precision import answer, jit, narrowed
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import answer, narrowed
 from jaxloo._core.small import as_small
 from jaxloo._core.tree import Tree, static
 from jaxloo._core.types import ArrayLike, PyTree
+from jaxloo._inputs.frames import Names
 
 
 class Predictor(Tree):
     """The part of a fitted model that depends on neither y nor λ."""
 
-    fit_type: ClassVar[Any] = None  # a subclass of `Fit`, for a model that reports more
+    fit_type: ClassVar["type[Fit] | None"] = None  # for a model that reports more
     uses_namespace: ClassVar[bool] = False  # whether `predict` can run in NumPy too
 
     @abstractmethod
@@ -33,18 +36,26 @@ class Predictor(Tree):
             return jax.device_put(_predict(*small, one_target=one_target))
         return _compiled_predict(self, parameters, new, one_target)
 
-    def coef(self, parameters: Any) -> Array:
+    def coef(self, parameters: PyTree) -> Array:
         raise AttributeError("This smoother has no coefficients; use .fitted or .predict.")
 
-    def intercept(self, parameters: Any) -> Array:
+    def coef_names(self) -> Names:
+        return None
+
+    def intercept(self, parameters: PyTree) -> Array:
         raise AttributeError("This smoother has no intercept; use .fitted or .predict.")
 
 
 class WithCoefficients(Predictor):
-    def coef(self, parameters: Any) -> Array:
+    column_names: Names = static(default=None)
+
+    def coef_names(self) -> Names:
+        return self.column_names
+
+    def coef(self, parameters: PyTree) -> Array:
         return parameters["coef"]
 
-    def intercept(self, parameters: Any) -> Array:
+    def intercept(self, parameters: PyTree) -> Array:
         return parameters["intercept"]
 
 
@@ -60,8 +71,8 @@ class Fit(Tree):
     fitted: Array
     residuals: Array
     df: Array
-    parameters: Any
-    shared: Any
+    parameters: PyTree
+    shared: PyTree
     predictor: Predictor
     one_target: bool = static()
 
@@ -71,17 +82,16 @@ class Fit(Tree):
         return self.predictor.coef(self.parameters)
 
     @property
-    def named_coef(self) -> dict[Any, Array]:
+    def named_coef(self) -> dict[Hashable, Array]:
         """The coefficients of a regression under its frame's column names, or else their positions."""
-        names = getattr(self.predictor, "column_names", None)
-        return dict(zip(names or range(len(self.coef)), self.coef, strict=True))
+        return dict(zip(self.predictor.coef_names() or range(len(self.coef)), self.coef, strict=True))
 
     @property
     def intercept(self) -> Array:
         """The intercept; zero for a regression without one."""
         return self.predictor.intercept(self.parameters)
 
-    def predict(self, new: Any, **options: Any) -> Array:
+    def predict(self, new: ArrayLike, **options: Any) -> Array:
         """Predictions at new rows, given in the form that the smoother's constructor took."""
         arrays = self.predictor.read(new, **options)
         return answer(self.df.dtype, lambda: self.predictor.run(self.parameters, arrays, self.one_target))

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,8 @@ from jaxloo._core.tree import moving, shifted
 from jaxloo._core.types import PyTree, T
 
 CHUNK_NUMBERS = 2**23  # 64 MB: enough to keep a CPU's products wide
-_CACHED_NUMBERS = 2**20
+_CACHED_NUMBERS = 2**20  # 8 MB: about what a CPU's last cache gives one program
+_SHARING_NUMBERS = 8 * CHUNK_NUMBERS  # for members that share an array, whose products gain from every extra column
 _ACCELERATOR_NUMBERS = 2**27  # 1 GB: a step costs microseconds there whatever its size, so steps must be few
 
 
@@ -71,14 +71,14 @@ def in_chunks_under_vmap(compute: Callable[[], T], footprint: int) -> T:
         # Members that share their largest array make wide products with it. Others do best in a CPU's cache.
         sizes = [math.prod(a.shape[int(is_batched) :]) for a, is_batched in zip(operands, batched[0], strict=True)]
         apart = batched[0][np.argmax(sizes)]
-        results = map_chunks(one, varying, footprint=footprint, budget=_CACHED_NUMBERS if apart else 8 * CHUNK_NUMBERS)
+        results = map_chunks(one, varying, footprint=footprint, budget=_CACHED_NUMBERS if apart else _SHARING_NUMBERS)
         return results, [True] * len(results)
 
     # `custom_vmap` has no reverse derivative.
     differentiable = jax.custom_jvp(chunked)
 
     @functools.partial(differentiable.defjvp, symbolic_zeros=True)
-    def _(primals: PyTree, tangents: PyTree) -> Any:
+    def _(primals: PyTree, tangents: PyTree) -> PyTree:
         directions, place = moving(tangents[0])
         zeros = [jnp.zeros_like(d) for d in directions]
         return jax.jvp(lambda *change: plain(shifted(primals[0], place(change))), zeros, directions)

@@ -8,9 +8,10 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import PyTree
 
 
-def hoisted(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[..., Any], list[Array]]:
+def hoisted(function: Callable[..., Any], *arguments: PyTree) -> tuple[Callable[..., Any], list[Array]]:
     """`function`, taking the tracers that it closes over as a first argument, and those tracers.
 
     `jax.closure_convert` leaves masks, integers and keys behind, where a derivative rule cannot reach them.
@@ -19,7 +20,7 @@ def hoisted(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[...
     concrete = [value if is_concrete(value) else None for value in jaxpr.consts]
     equations, structure = jaxpr.jaxpr, jax.tree.structure(shape)
 
-    def explicit(tracers: list[Array], *arguments: Any) -> Any:
+    def explicit(tracers: list[Array], *arguments: PyTree) -> PyTree:
         remaining = iter(tracers)
         constants = [next(remaining) if value is None else value for value in concrete]
         return jax.tree.unflatten(structure, jax.core.eval_jaxpr(equations, constants, *jax.tree.leaves(arguments)))
@@ -27,10 +28,10 @@ def hoisted(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[...
     return explicit, [value for value in jaxpr.consts if not is_concrete(value)]
 
 
-def without_closures(options: Any, residuals: Array) -> Any:
+def without_closures(options: PyTree, residuals: Array) -> PyTree:
     """`options`, in which each loss of residuals like these holds as leaves the tracers that it closed over."""
 
-    def explicit(option: Any) -> Any:
+    def explicit(option: Any) -> PyTree:
         if not isinstance(option, Partial):
             return option
         loss, tracers = hoisted(lambda loss, r: loss(r), option, residuals)

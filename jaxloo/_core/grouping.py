@@ -2,13 +2,14 @@
 
 import numpy as np
 
+_SIZE_RATIO = 3  # sizes within this factor share a stack, which bounds both the padding and the code compiled
+
 
 def padded_groups(labels: np.ndarray, items: np.ndarray, padding: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """Stacks of groups of like size: each stack's labels (groups,) and items (groups, size)."""
     order = np.argsort(labels, kind="stable")
     names, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
-    # Sizes within a factor of three share a stack, which bounds both the padding and the code compiled.
-    classes = np.floor(np.log(sizes.max(initial=1) / sizes) / np.log(3))
+    classes = np.floor(np.log(sizes.max(initial=1) / sizes) / np.log(_SIZE_RATIO))
     stacks = []
     for size_class in np.unique(classes):
         alike = classes == size_class

@@ -2,20 +2,16 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import DTypeLike
 
-from jaxloo._core.sharding import partitioned
-from jaxloo._core.tree import is_concrete, is_numpy
-from jaxloo._core.types import T
-
-F = TypeVar("F", bound=Callable[..., Any])
+from jaxloo._core.types import F, Numbers, T
 
 USE_FLOAT64 = (
     "Pass float64 NumPy data, or turn on JAX's x64 flag before making any JAX array: "
@@ -37,39 +33,7 @@ def full_precision(function: F) -> F:
     return wrapped  # type: ignore[return-value]
 
 
-def jit(*static: str) -> Callable[[F], F]:
-    """`jax.jit` at full precision, with these static arguments, for data on one device or many."""
-
-    def decorate(function: F) -> F:
-        signature = inspect.signature(function)
-
-        @functools.wraps(function)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            arguments = signature.bind(*args, **kwargs).arguments
-            options = {name: arguments.pop(name) for name in static if name in arguments}
-            return partitioned(lambda arrays: function(**arrays, **options), arguments)
-
-        return jax.jit(full_precision(wrapped), static_argnames=static)  # type: ignore[return-value]
-
-    return decorate
-
-
-def numpy_or_jit(*static: str) -> Callable[[F], F]:
-    """`jit`, for a function that is written against `namespace`. On NumPy arrays it just runs, and compiles nothing."""
-
-    def decorate(function: F) -> F:
-        compiled, quiet = jit(*static)(function), np.errstate(all="ignore")(function)
-
-        @functools.wraps(function)
-        def wrapped(*args: Any, **options: Any) -> Any:
-            return (quiet if is_numpy((args, options)) else compiled)(*args, **options)
-
-        return wrapped  # type: ignore[return-value]
-
-    return decorate
-
-
-def eps(array: Any) -> float:
+def eps(array: Numbers) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
@@ -77,7 +41,7 @@ def x64() -> bool:
     return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
 
 
-def cast(tree: T, dtype: Any) -> T:
+def cast(tree: T, dtype: DTypeLike) -> T:
     """Convert the floating-point leaves of a tree."""
     return jax.tree.map(lambda a: a.astype(dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree)
 
@@ -89,7 +53,7 @@ def narrowed(tree: T) -> T:
     return jax.tree.map(lambda a: a.astype(jax.dtypes.canonicalize_dtype(a.dtype)) if _is_wide(a) else a, tree)
 
 
-def _is_wide(leaf: Any) -> bool:
+def _is_wide(leaf: object) -> bool:
     return getattr(leaf, "dtype", None) in (np.dtype("float64"), np.dtype("int64"))
 
 
@@ -100,25 +64,12 @@ def immediately() -> Iterator[None]:
         yield
 
 
-def prepare(stage: Callable[..., T], *arrays: Any, **options: Any) -> T:
-    """Run a stage of a constructor: at once and in the data's own type, unless some of it is traced."""
-    if is_concrete(arrays):
-        with immediately():
-            return full_precision(stage)(*arrays, **options)
-    return _traced_stage(stage, tuple(options.items()), arrays)
-
-
-@jit("stage", "options")
-def _traced_stage(stage: Callable[..., T], options: tuple[Any, ...], arrays: tuple[Any, ...]) -> T:
-    return stage(*narrowed(arrays), **dict(options))
-
-
 def is_untransformed() -> bool:
     """Whether the caller is outside every `jit`, `vmap` and `grad`."""
     return bool(get_opaque_trace_state() == _UNTRANSFORMED)
 
 
-def answer(dtype: Any, compute: Callable[[], T]) -> T:
+def answer(dtype: np.dtype, compute: Callable[[], T]) -> T:
     """Run `compute` on data of this type. Where JAX would narrow float64, scope x64 and return NumPy."""
     # Scoping is safe only around the outermost transformation.
     if dtype == np.float64 and not x64() and is_untransformed():

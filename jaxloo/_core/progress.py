@@ -28,7 +28,7 @@ def progress_bar(wanted: bool, **options: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def step_counter(wanted: bool) -> Iterator[Any]:
+def step_counter(wanted: bool) -> Iterator[Array | None]:
     """The number of a new bar for `count_step`, or None."""
     with progress_bar(wanted, desc="tuning", unit="step") as bar:
         if bar is None:
@@ -36,7 +36,7 @@ def step_counter(wanted: bool) -> Iterator[Any]:
             return
         _open_bars[number := next(_numbers)] = bar
         try:
-            yield np.int32(number)
+            yield np.int32(number)  # type: ignore[misc]
             jax.effects_barrier()
         finally:
             del _open_bars[number]
@@ -49,7 +49,7 @@ def count_step(number: Array | None, score: Array) -> None:
         jax.debug.callback(_advance, number, score)
 
 
-def _advance(number: Any, score: Any) -> None:
+def _advance(number: Array, score: Array) -> None:
     if (bar := _open_bars.get(int(number))) is not None:
         bar.set_postfix_str(f"score {float(score):.6g}", refresh=False)
         bar.update()

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,25 +10,27 @@ from jax import Array, lax
 from jaxloo._core.platforms import by_platform
 from jaxloo._core.sharding import on_a_mesh
 from jaxloo._core.tree import is_numpy
-from jaxloo._core.types import T
+from jaxloo._core.types import PyTree, T
 
 BLOCK_NUMBERS = 2**19  # 4 MB, which a CPU's cache holds beside the results
+_LEAST_BLOCKS = 6  # fewer gain less from the cache than their loop costs
+_LEAST_BLOCK_ROWS = 384  # with fewer, a block's products are too thin to run at full speed
 _ACCELERATOR_BLOCKS = 256  # of those in one block on an accelerator, which wants few, large products
 
 
-def _in_blocks(run: Callable[[int], T], trees: tuple[Any, ...], width: int | None = None, axis: int = 0) -> T:
+def _in_blocks(run: Callable[[int], T], trees: PyTree, width: int | None = None, axis: int = 0) -> T:
     """`run(count)`, for the number of blocks that suits the platform."""
     arrays = jax.tree.leaves(trees)
     if is_numpy(arrays):
         return run(1)
-    n, least = arrays[0].shape[axis], 384 if width is None else 1
+    n, least = arrays[0].shape[axis], _LEAST_BLOCK_ROWS if width is None else 1
     width = width or max(a.size // max(n, 1) for a in arrays)
     count = max(1, n // max(least, BLOCK_NUMBERS // max(width, 1)))
-    count = 1 if n * width < 6 * BLOCK_NUMBERS or on_a_mesh(*arrays) else count
+    count = 1 if n * width < _LEAST_BLOCKS * BLOCK_NUMBERS or on_a_mesh(*arrays) else count
     return by_platform(run, cpu=count, accelerator=-(-count // _ACCELERATOR_BLOCKS))
 
 
-def map_rows(function: Callable[..., T], *arrays: Any, width: int | None = None, axis: int = 0) -> T:
+def map_rows(function: Callable[..., T], *arrays: PyTree, width: int | None = None, axis: int = 0) -> T:
     """Apply a function that treats each row alone, and holds `width` numbers for it, if not about a row.
 
     With `axis=-1`, it is the last axis of the arrays and results that is split.
@@ -37,7 +38,7 @@ def map_rows(function: Callable[..., T], *arrays: Any, width: int | None = None,
     return _in_blocks(lambda count: map_blocks(function, arrays, count, axis), arrays, width, axis)
 
 
-def map_blocks(function: Callable[..., T], arrays: tuple[Any, ...], count: int, axis: int = 0) -> T:
+def map_blocks(function: Callable[..., T], arrays: PyTree, count: int, axis: int = 0) -> T:
     """`function` on `count` slices of the arrays, joined. The last two overlap, so that all have one shape."""
     if count == 1:
         return function(*arrays)
@@ -52,7 +53,7 @@ def map_blocks(function: Callable[..., T], arrays: tuple[Any, ...], count: int, 
         place = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
         return jax.tree.map(place, results, block(start)), None
 
-    def empty(part: Any) -> Array:
+    def empty(part: jax.ShapeDtypeStruct) -> Array:
         shape = list(part.shape)
         shape[axis] = length
         return jnp.zeros(shape, part.dtype)

@@ -12,13 +12,15 @@ import jax
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jaxloo._core.types import PyTree
+
 
 def on_a_mesh(*arrays: Array) -> bool:
     """Whether the partitioner may have spread these arrays, so that slicing their rows would move data."""
     return any(jax.typeof(a).sharding.mesh.auto_axes for a in arrays)
 
 
-def partitioned(function: Callable[..., Any], arguments: Any) -> Any:
+def partitioned(function: Callable[..., Any], arguments: PyTree) -> PyTree:
     """`function(arguments)`, inside `jit`. Results with a row for each of the arguments' are sharded like them."""
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]
     meshes = [t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes]

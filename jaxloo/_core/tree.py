@@ -48,7 +48,7 @@ class Tree(abc.ABC):  # noqa: B024
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
-def is_concrete(tree: Any) -> bool:
+def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -68,7 +68,7 @@ def fetched(tree: T) -> T:
     return jax.tree.map(np.asarray, tree) if is_concrete(tree) else tree
 
 
-def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
+def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`where`, over two trees."""
     if isinstance(condition, np.ndarray | np.bool_) and condition.ndim == 0:
         return chosen if condition else otherwise
@@ -76,17 +76,17 @@ def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
     return jax.tree.map(lambda a, b: xp.where(condition, a, b), chosen, otherwise)
 
 
-def shifted(tree: Any, change: Any) -> Any:
+def shifted(tree: PyTree, change: PyTree) -> PyTree:
     """`tree + change`, where `change` has None for each leaf that stays."""
     return jax.tree.map(lambda a, d: a if d is None else a + d, tree, change)
 
 
-def moving(tangent: Any) -> tuple[list[Array], Callable[[Any], Any]]:
+def moving(tangent: PyTree) -> tuple[list[Array], Callable[[PyTree], PyTree]]:
     """The tangents that are not zero, and a function that puts such a list in a tree that is otherwise None."""
     leaves, structure = jax.tree.flatten(tangent)
     places = [i for i, t in enumerate(leaves) if not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0]
 
-    def place(values: Any) -> Any:
+    def place(values: PyTree) -> PyTree:
         changed = dict(zip(places, values, strict=True))
         return jax.tree.unflatten(structure, [changed.get(i) for i in range(len(leaves))])
 

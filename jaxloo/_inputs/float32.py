@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloo._core.precision import USE_FLOAT64, eps, jit, prepare
+from jaxloo._core.compiled import jit, prepare
+from jaxloo._core.precision import USE_FLOAT64, eps
 from jaxloo._core.tree import is_concrete
 from jaxloo._inputs import Names
 from jaxloo._inputs.weights import Weights

@@ -1,7 +1,6 @@
 """Leaving out groups of rows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +9,7 @@ from jax import Array
 from jaxloo._core.chunks import map_chunks
 from jaxloo._core.small import padded_to, rounded_up
 from jaxloo._core.tree import Tree, static
+from jaxloo._core.types import Numbers
 
 _FEW = 16  # a count of folds, or a fold's size, up to this is likely the user's choice, and does not grow with n
 
@@ -17,9 +17,9 @@ _FEW = 16  # a count of folds, or a fold's size, up to this is likely the user's
 class Folds(Tree):
     """Folds of like size are stacked, and padded with the row number n."""
 
-    labels: Any  # (n,): the fold in which each row is scored
-    dropped: tuple[Any, ...]  # (folds, size): the rows left out of each fit, buffers included
-    owners: tuple[Any, ...]  # (folds,): their labels
+    labels: Numbers  # (n,): the fold in which each row is scored
+    dropped: tuple[Numbers, ...]  # (folds, size): the rows left out of each fit, buffers included
+    owners: tuple[Numbers, ...]  # (folds,): their labels
     spans: tuple[int, ...] = static()  # the longest stretch of `Costs.positions` that each stack covers
     buffer: int = static()
     refits: bool = static(default=True)  # whether to refit a fold that the fit cannot resolve, or to give it NaN
@@ -51,8 +51,8 @@ class Folds(Tree):
             undefined = jnp.broadcast_to(undefined.reshape(len(dropped), -1), dropped.shape)
             parts.append((scored.ravel(), errors.reshape(dropped.size, -1), undefined.ravel()))
         rows, errors, undefined = (jnp.concatenate(part) for part in zip(*parts, strict=True))
-        source = jnp.zeros(n, jnp.int32).at[rows].set(jnp.arange(len(rows), dtype=jnp.int32), mode="drop")
-        return errors[source], undefined[source]
+        source = jnp.full(n, len(rows), jnp.int32).at[rows].set(jnp.arange(len(rows), dtype=jnp.int32), mode="drop")
+        return take(errors, source), take(undefined, source)
 
 
 def single_rows(n: int) -> Folds:
@@ -60,6 +60,6 @@ def single_rows(n: int) -> Folds:
     return Folds(labels=rows, dropped=(rows[:, None],), owners=(rows,), spans=(1,), buffer=0)
 
 
-def take(array: Array, rows: Array) -> Array:
+def take(array: Numbers, rows: Numbers) -> Array:
     """`array[rows]`, with zeros for padding."""
-    return array.at[rows].get(mode="fill", fill_value=0)
+    return jnp.asarray(array).at[rows].get(mode="fill", fill_value=0)

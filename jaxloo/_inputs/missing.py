@@ -7,8 +7,9 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from jaxloo._core.compiled import jit, prepare
 from jaxloo._core.platforms import on_one_cpu
-from jaxloo._core.precision import immediately, jit, prepare
+from jaxloo._core.precision import immediately
 from jaxloo._core.tree import is_concrete
 from jaxloo._inputs import sentinels
 from jaxloo._inputs.arrays import on_host

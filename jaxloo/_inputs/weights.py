@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxloo._core.precision import numpy_or_jit, prepare
+from jaxloo._core.compiled import numpy_or_jit, prepare
 from jaxloo._core.tree import Tree, namespace, static
 from jaxloo._inputs.arrays import own
 

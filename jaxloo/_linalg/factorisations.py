@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import while_loop
-from jaxloo._core.precision import eps, full_precision, numpy_or_jit
+from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.tree import namespace
 from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import MAX, SUM, diagonal, masked, norms, reduce_together, squares

@@ -16,8 +16,8 @@ from jax import Array
 from numpy.typing import DTypeLike
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
+from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.platforms import on_one_cpu
-from jaxloo._core.precision import numpy_or_jit
 from jaxloo._core.tree import is_concrete
 from jaxloo._core.types import Numbers, PyTree
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import repair_if, updated, while_loop
-from jaxloo._core.precision import eps, numpy_or_jit
+from jaxloo._core.precision import eps
 from jaxloo._core.tree import namespace
 from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import divide, mask_matrix, masked, norms

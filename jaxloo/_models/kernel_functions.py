@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxloo import _inputs as inputs
-from jaxloo._core.precision import answer, jit, narrowed
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import answer, narrowed
 from jaxloo._core.rows import map_rows
 from jaxloo._core.tree import is_concrete
 from jaxloo._inputs.axis import nearest_zero

@@ -20,7 +20,8 @@ from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import observe
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Hat, Smoother
-from jaxloo._core.precision import eps, jit, prepare
+from jaxloo._core.compiled import jit, prepare
+from jaxloo._core.precision import eps
 from jaxloo._core.rows import map_rows
 from jaxloo._core.tree import static
 from jaxloo._inputs.axis import Axis, axis_for

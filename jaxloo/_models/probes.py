@@ -12,7 +12,8 @@ from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import Response
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Hat, Loss, Smoother, check_smoother
-from jaxloo._core.precision import eps, jit, prepare
+from jaxloo._core.compiled import jit, prepare
+from jaxloo._core.precision import eps
 from jaxloo._core.tree import shifted
 from jaxloo._inputs import check_count, check_memory
 from jaxloo._inputs.folds import Folds

@@ -16,8 +16,9 @@ from jaxloo import _inputs as inputs
 from jaxloo._contract.costs import Costs
 from jaxloo._contract.smoother import Hat, Smoother
 from jaxloo._core.chunks import map_chunks
+from jaxloo._core.compiled import jit
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import immediately, jit
+from jaxloo._core.precision import immediately
 from jaxloo._core.progress import progress_bar
 from jaxloo._core.tree import static
 from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO, column_lengths

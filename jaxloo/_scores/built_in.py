@@ -10,16 +10,15 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from jax import Array
 
 from jaxloo._contract.model import Model
 from jaxloo._contract.smoother import check_smoother
-from jaxloo._core.types import ArrayLike, PyTree
+from jaxloo._core.types import ArrayLike, F, PyTree
 from jaxloo._scores.dispatch import Function
 
-F = TypeVar("F", bound=Callable[..., Array])
 Criterion = Callable[..., Array]
 
 

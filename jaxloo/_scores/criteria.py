@@ -207,7 +207,7 @@ def gcv(smoother: Smoother, log_lam: ArrayLike = None, gamma: ArrayLike = 1.0) -
         One score for each target. It is +inf where γ·df ≥ n.
 
     References:
-        Wahba (1990), Spline Models for Observational Data, chapter 4.
+        mgcv's manual, `gam.selection`.
 
     >>> import jaxloo as jl
     >>> round(float(jl.gcv(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)

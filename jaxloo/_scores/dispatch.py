@@ -13,12 +13,13 @@ from jaxloo._contract.data import Response
 from jaxloo._contract.derivatives import differentiable
 from jaxloo._contract.model import Model, check_model
 from jaxloo._core.chunks import CHUNK_NUMBERS, chunk_length, in_chunks_under_vmap, map_chunks
+from jaxloo._core.compiled import jit
 from jaxloo._core.platforms import on_cpus
-from jaxloo._core.precision import answer, is_untransformed, jit, narrowed
+from jaxloo._core.precision import answer, is_untransformed, narrowed
 from jaxloo._core.rows import BLOCK_NUMBERS
 from jaxloo._core.small import as_small, rounded_up
 from jaxloo._core.tree import is_concrete
-from jaxloo._core.types import ArrayLike, PyTree, T
+from jaxloo._core.types import ArrayLike, Numbers, PyTree, T
 from jaxloo._inputs import read_numbers
 from jaxloo._inputs.folds import Folds
 
@@ -133,7 +134,7 @@ def _column(response: Response, target: Array) -> Response:
     return jax.tree.map(lambda a: a[..., target, None], response)
 
 
-def map_targets(function: Callable[..., T], smoother: Model, targets: Array, each: PyTree, footprint: int) -> T:
+def map_targets(function: Callable[..., T], smoother: Model, targets: Numbers, each: PyTree, footprint: int) -> T:
     """Stack `function(smoother of targets[j], each[j])` over j."""
     return map_chunks(lambda j, item: function(only_target(smoother, j), item), targets, each, footprint=footprint)
 

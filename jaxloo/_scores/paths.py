@@ -6,7 +6,8 @@ from jax import Array
 
 from jaxloo._contract.model import Model
 from jaxloo._contract.smoother import Loss, Smoother
-from jaxloo._core.precision import answer, jit, narrowed
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import answer, narrowed
 from jaxloo._core.tree import Tree, is_concrete, namespace
 from jaxloo._core.types import ArrayLike
 from jaxloo._scores.built_in import Criterion
@@ -37,7 +38,7 @@ def path(smoother: Model, log_lams: ArrayLike, criterion: Criterion = gcv, **key
 
     >>> import jaxloo as jl
     >>> print(jl.path(jl.ridge([[-1], [0], [1]], [0, 1, 3]), [-3, 0, 3], jl.loo).scores.round(2))
-    [0.86 2.17 3.41]
+    [0.69 1.75 3.34]
     """
     check_penalised(smoother, "path")
     log_lams = read_log_lam(smoother, log_lams, "log_lams", grid=True)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloo._contract.smoother import Smoother
-from jaxloo._core.precision import answer, jit, narrowed
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import answer, narrowed
 from jaxloo._models.probes import Probed
 from jaxloo._scores.built_in import Criterion
 from jaxloo._scores.criteria import gcv

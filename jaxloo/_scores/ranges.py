@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo._contract.model import Model, check_model
-from jaxloo._core.precision import answer, is_untransformed, jit, narrowed
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import answer, is_untransformed, narrowed
 from jaxloo._core.tree import fetched, is_numpy, namespace
 from jaxloo._scores.dispatch import with_padding
 

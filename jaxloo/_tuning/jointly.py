@@ -11,7 +11,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxloo._contract.smoother import Smoother
-from jaxloo._core.precision import answer, cast, is_untransformed, jit, narrowed
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import answer, cast, is_untransformed, narrowed
 from jaxloo._core.tree import is_numpy, namespace, static
 from jaxloo._core.types import ArrayLike, Numbers, PyTree
 from jaxloo._inputs.arrays import read_numbers

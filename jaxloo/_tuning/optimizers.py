@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +13,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxloo._core.precision import eps, jit
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import eps
 from jaxloo._core.tree import fetched
 from jaxloo._scores.ranges import Box
 from jaxloo._tuning.descent import Descent, Point, Step, blocked, is_better
@@ -84,7 +86,7 @@ def _start(method: Optax, surface: Surface, x: Array, box: Box) -> State:
         inner = method.optimizer.init(optax.LookaheadParams.init_synced(x) if lookahead else x)
     state = State(inner, x if lookahead else None, jnp.array(np.nan, x.dtype))
     # Some optimisers change their state's types in the first step.
-    later = _step.eval_shape(method, surface, x, box, state).state  # type: ignore[attr-defined]
+    later = jax.eval_shape(functools.partial(_step, method), surface, x, box, state).state
     return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), state, later)
 
 

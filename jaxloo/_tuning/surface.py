@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxloo._contract.costs import Costs
 from jaxloo._contract.model import Model
 from jaxloo._core.chunks import map_chunks
-from jaxloo._core.precision import jit
+from jaxloo._core.compiled import jit
 from jaxloo._core.small import padded_to
 from jaxloo._core.tree import Tree, fetched, is_numpy, namespace, static
 from jaxloo._scores.dispatch import map_grid, points_at_once

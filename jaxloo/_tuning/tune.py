@@ -14,11 +14,12 @@ from jaxloo._contract.model import Model
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import chunk_length
 from jaxloo._core.closures import hoisted
+from jaxloo._core.compiled import jit
 from jaxloo._core.platforms import on_cpus
-from jaxloo._core.precision import answer, is_untransformed, jit, narrowed
+from jaxloo._core.precision import answer, is_untransformed, narrowed
 from jaxloo._core.progress import step_counter
 from jaxloo._core.tree import fetched, namespace
-from jaxloo._core.types import ArrayLike
+from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.options import check_count, check_flag
 from jaxloo._scores.built_in import Criterion
 from jaxloo._scores.criteria import gcv
@@ -127,7 +128,7 @@ def _traced(smoother: Model, objective: Objective, init: Array | None, settings:
 def _targets(
     smoother: Model,
     objective: Objective,
-    targets: Array,
+    targets: Numbers,
     starts: Array | None,
     ranges: Ranges,
     settings: Settings,

@@ -43,7 +43,7 @@ def test_one_penalty_finds_the_lowest_minimum(seed):
     smoother = jl.ridge(scaled, target)
     best, want = jl.tune(smoother), lowest(scaled, target)
     assert best.converged
-    assert best.score <= jl.gcv(smoother, want) * (1 + 1e-5 * abs(best.at_bound) + 1e-12)
+    assert best.score <= jl.gcv(smoother, want) * (1 + 1e-5 * abs(int(best.at_bound)) + 1e-12)
     assert best.at_bound or abs(best.log_lam - want) < 1e-4
 
 
@@ -204,7 +204,7 @@ def test_jointly_trains_features():
     target = np.abs(X[:, 0] - X[:, 1]) + 0.1 * random.normal(size=80)
 
     def build(layer):
-        return jl.ridge(jnp.tanh(X @ layer["weights"] + layer["bias"]), target)
+        return jl.ridge(jnp.tanh(X @ layer["weights"] + layer["bias"][None]), target)
 
     layer = {"weights": 0.3 * random.normal(size=(6, 4)), "bias": random.normal(size=4)}
     best = jl.tune_jointly(build, layer, jl.loo, optimizer=optax.adam(0.03), init=-3.0, max_steps=400)

@@ -63,7 +63,7 @@ def test_the_implicit_gradient_of_such_a_criterion():
     close(slope, (above - below) / 0.02, 2e-3)
 
 
-def test_only_a_call_at_the_given_lam_gets_the_stand_in():
+def test_only_a_call_at_the_given_lam_gets_the_surrogate():
     exact, other = jl.ridge(X, y, groups=GROUPS), jl.ridge(X, 2 * y, groups=GROUPS)
     x, want = jnp.ones(2), np.mean((literal(1.0)[0] / (1 - literal(1.0)[1])) ** 2)
     for criterion, factor in [

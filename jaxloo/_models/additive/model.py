@@ -13,7 +13,8 @@ from jaxloo import _inputs as inputs
 from jaxloo._contract.data import observe
 from jaxloo._contract.predictor import Fit, Predictor
 from jaxloo._contract.smoother import Smoother
-from jaxloo._core.precision import answer, jit, narrowed, prepare
+from jaxloo._core.compiled import jit, prepare
+from jaxloo._core.precision import answer, narrowed
 from jaxloo._core.tree import is_concrete, static
 from jaxloo._inputs.axis import Axis, read_covariate
 from jaxloo._inputs.float32 import check_not_flattened

@@ -7,8 +7,9 @@ from jax import Array
 
 from jaxloo._contract.data import Response
 from jaxloo._contract.model import RANGE_MARGIN
+from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import cond, repair_if, while_loop
-from jaxloo._core.precision import eps, numpy_or_jit
+from jaxloo._core.precision import eps
 from jaxloo._core.rows import map_rows, pick
 from jaxloo._core.tree import Tree, namespace
 from jaxloo._inputs.weights import Weights

@@ -18,7 +18,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxloo._contract.smoother import Hat
-from jaxloo._core.precision import eps, full_precision, jit
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.tree import Tree, static
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import LAST, MAX, SUM, divide, reduce_together, squares

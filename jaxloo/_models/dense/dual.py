@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import numpy_or_jit
 from jaxloo._core.tree import namespace
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg import host, lapack

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloo._core.compiled import jit
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import cast, eps, jit
+from jaxloo._core.precision import cast, eps
 from jaxloo._core.tree import Tree
 from jaxloo._inputs import check_memory
 from jaxloo._inputs.weights import Weights

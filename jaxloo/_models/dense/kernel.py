@@ -12,8 +12,9 @@ from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import Data, observe
 from jaxloo._contract.predictor import WithCoefficients
 from jaxloo._contract.smoother import Smoother
+from jaxloo._core.compiled import jit, prepare
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import cast, eps, jit, prepare
+from jaxloo._core.precision import cast, eps
 from jaxloo._core.tree import Tree, is_concrete, static
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import divide, norms, squares

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import eps, numpy_or_jit
+from jaxloo._core.precision import eps
 from jaxloo._core.rows import pick, sum_rows
 from jaxloo._core.tree import Tree, namespace
 from jaxloo._linalg import lapack

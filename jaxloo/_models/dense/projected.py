@@ -12,7 +12,8 @@ from jaxloo._contract.data import Response
 from jaxloo._contract.model import RANGE_MARGIN
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Hat, Loss, Smoother
-from jaxloo._core.precision import eps, jit
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import eps
 from jaxloo._core.rows import sum_rows, weighted_total
 from jaxloo._core.tree import Tree, namespace, static
 from jaxloo._inputs.folds import Folds, single_rows, take

@@ -18,8 +18,8 @@ from jaxloo._core.tree import Tree, namespace, static
 from jaxloo._linalg.arithmetic import divide, norms, squares
 from jaxloo._linalg.factorisations import cholesky, graded_basis
 from jaxloo._linalg.products import gram
+from jaxloo._linalg.tolerances import FLOAT32_CONDITION_LIMIT
 from jaxloo._models.dense.engine import Engine, Shrinkage
-from jaxloo._models.dense.orthonormal import FLOAT32_CONDITION_LIMIT
 from jaxloo._models.dense.penalties import Owners
 
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from jaxloo._core.precision import eps, full_precision, jit
+from jaxloo._core.compiled import jit
+from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.tree import Tree
 from jaxloo._inputs.folds import take
 from jaxloo._linalg.arithmetic import norms, squares

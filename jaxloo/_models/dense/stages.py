@@ -17,20 +17,21 @@ from jax import Array, lax
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import in_chunks_under_vmap
+from jaxloo._core.compiled import jit, prepare
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import cast, jit, prepare
+from jaxloo._core.precision import cast
 from jaxloo._core.tree import is_concrete, static
 from jaxloo._inputs import Names
 from jaxloo._inputs.float32 import check_not_flattened, narrowing_noise
 from jaxloo._inputs.sentinels import plainly_holds_sentinel
 from jaxloo._inputs.weights import Weights
+from jaxloo._linalg.tolerances import FLOAT32_CONDITION_LIMIT
 from jaxloo._models.dense import wide
 from jaxloo._models.dense.basis import Projection
 from jaxloo._models.dense.direct import DirectHat, direct_centre
 from jaxloo._models.dense.factorise import Factorisation, factorise, is_wide_ridge, refine_wide, rough_wide
 from jaxloo._models.dense.floor import Floor, hiding
 from jaxloo._models.dense.linear import Linear, LinearPredictor
-from jaxloo._models.dense.orthonormal import FLOAT32_CONDITION_LIMIT
 from jaxloo._models.dense.penalties import Blocks, Penalties
 from jaxloo._models.dense.projected import Projected, is_dominated, may_be_dominated
 

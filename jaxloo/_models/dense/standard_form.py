@@ -10,7 +10,8 @@ from jaxloo._core.tree import Tree
 from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import divide, norms, squares
 from jaxloo._linalg.factorisations import graded_basis
-from jaxloo._models.dense.orthonormal import RANK_ULPS, Orthonormal, is_rounding
+from jaxloo._linalg.tolerances import RANK_ULPS
+from jaxloo._models.dense.orthonormal import Orthonormal, is_rounding
 from jaxloo._models.dense.penalties import Penalties
 
 

@@ -7,8 +7,9 @@ rows of UᵀWX nearly orthogonal, so that those can be squared safely and their 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloo._core.compiled import jit
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import eps, jit
+from jaxloo._core.precision import eps
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import divide, norms, squares
@@ -16,10 +17,10 @@ from jaxloo._linalg.factorisations import survives_squaring
 from jaxloo._linalg.host import stage
 from jaxloo._linalg.products import outer, outer_of_product
 from jaxloo._linalg.svd import refined
-from jaxloo._linalg.tolerances import tolerance
+from jaxloo._linalg.tolerances import RANK_ULPS, tolerance
 from jaxloo._models.dense.basis import Basis, spanned_by, with_exact_outside
 from jaxloo._models.dense.dual import decompose
-from jaxloo._models.dense.orthonormal import RANK_ULPS, Centre, centre_of
+from jaxloo._models.dense.orthonormal import Centre, centre_of
 from jaxloo._models.dense.spectral import Spectral, spectral, spectral_from_svd
 
 LEAST_TURNED = 128  # rows; with fewer, a QR factorisation is quick, and quicker to compile

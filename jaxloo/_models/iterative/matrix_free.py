@@ -12,7 +12,8 @@ from jaxloo import _inputs as inputs
 from jaxloo._contract.data import Data, Response, observe
 from jaxloo._contract.model import RANGE_MARGIN
 from jaxloo._contract.smoother import Smoother
-from jaxloo._core.precision import eps, jit, prepare
+from jaxloo._core.compiled import jit, prepare
+from jaxloo._core.precision import eps
 from jaxloo._core.tree import is_concrete
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.iterative.operators import Operator, entries, read_design, read_operator

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxloo import _inputs as inputs
 from jaxloo._contract.data import Data, observe
 from jaxloo._contract.smoother import Smoother
-from jaxloo._core.precision import USE_FLOAT64, jit, prepare
+from jaxloo._core.compiled import jit, prepare
+from jaxloo._core.precision import USE_FLOAT64
 from jaxloo._core.tree import is_concrete
 from jaxloo._inputs.axis import Axis
 from jaxloo._inputs.float32 import check_not_flattened, not_flattened

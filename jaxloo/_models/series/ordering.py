@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxloo import _inputs as inputs
+from jaxloo._core.compiled import jit, prepare
 from jaxloo._core.platforms import on_one_cpu
-from jaxloo._core.precision import jit, prepare
 from jaxloo._core.tree import is_concrete
 from jaxloo._core.types import Numbers
 from jaxloo._inputs.axis import Axis, axis_for, read_covariate

@@ -61,6 +61,12 @@ def with_uncounted_rows(hat: Hat, errors: Array) -> Array:
 
 
 @at_one_lam()
+def loo_error(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
+    """The standard error of `loo`, as the weighted mean of the rows' losses taken to be independent."""
+    return evaluate(_loo_error, smoother, log_lam, read_loss(loss), direct=True)
+
+
+@at_one_lam(standard_error=loo_error)
 def loo(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
     """The leave-one-out score Σwr²/Σw, from one fit. It is +inf if some row has leverage 1.
 
@@ -81,12 +87,6 @@ def read_loss(loss: Loss | None) -> Any:
 
 def _loo(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:
     return smoother.shaped(smoother.at(log_lam).loo_total(loss) / smoother.weights.total)
-
-
-@at_one_lam()
-def loo_error(smoother: Smoother, log_lam: Any = None, loss: Loss | None = None) -> Array:
-    """The standard error of `loo`, as the weighted mean of the rows' losses taken to be independent."""
-    return evaluate(_loo_error, smoother, log_lam, read_loss(loss), direct=True)
 
 
 def _loo_error(smoother: Smoother, log_lam: Array, loss: Loss) -> Array:

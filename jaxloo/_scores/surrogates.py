@@ -42,9 +42,12 @@ def offering(smoother: Smoother, log_lam: Array, stand_in: Smoother) -> Iterator
 class Declaration(NamedTuple):
     function: Callable[..., Array]
     read_keywords: KeywordReader
+    standard_error: Callable[..., Array] | None
 
 
-def at_one_lam(read_keywords: KeywordReader = lambda _, keywords: keywords) -> Callable[[F], F]:
+def at_one_lam(
+    read_keywords: KeywordReader = lambda _, keywords: keywords, standard_error: Callable[..., Array] | None = None
+) -> Callable[[F], F]:
     """Declare that a function of `(smoother, log_lam)` evaluates the smoother there and nowhere else.
 
     `read_keywords` checks and prepares its keywords before a search traces them.
@@ -57,7 +60,7 @@ def at_one_lam(read_keywords: KeywordReader = lambda _, keywords: keywords) -> C
                 smoother = offer.stand_in
             return function(smoother, log_lam, *options, **keywords)
 
-        vars(declared)["declaration"] = Declaration(declared, read_keywords)
+        vars(declared)["declaration"] = Declaration(declared, read_keywords, standard_error)
         return cast(F, declared)
 
     return declare

@@ -3,7 +3,9 @@
 This module needs the `plot` extra.
 """
 
-from typing import Any
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import pyplot
@@ -12,17 +14,29 @@ from matplotlib.colors import BoundaryNorm, CenteredNorm
 from matplotlib.ticker import MaxNLocator
 
 from jaxloo._contract.smoother import Smoother
-from jaxloo._models.additive.model import AdditiveFit
-from jaxloo._models.additive.terms import Factor, Smooth
+from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._models.additive.model import AdditiveFit, Partial
+from jaxloo._models.additive.protocol import Column, Levels, Term
 from jaxloo._models.probes import Probed
 from jaxloo._scores import criteria, paths
 from jaxloo._scores.objective import Criterion, criterion_name
 from jaxloo._scores.probe_error import probe_error
+from jaxloo._scores.surrogates import declaration_of
 from jaxloo._tuning.summary import penalty_names
 from jaxloo._tuning.tune import Tuned
 
+# How finely things are drawn: smooth to the eye at a figure's usual size.
+_PATH_POINTS = 100
+_SURFACE_POINTS = 30  # along each side; every point is a score
+_CURVE_POINTS = 200
+_TENSOR_POINTS = 40  # along each side
+_CONTOURS = 13
+_FLAT_ENDS = 0.1  # the share of log λ's range to leave off each end, where a score no longer moves
+_TRACK_MARGIN = 0.5  # in log λ, so that the optimiser's track is not on the frame
+_BAND: dict[str, Any] = {"alpha": 0.2, "lw": 0}  # a band's style, faint enough for others to show through
 
-def _axes(ax: Axes | None, x: Any, y: Any) -> Axes:
+
+def _axes(ax: Axes | None, x: Column, y: Column) -> Axes:
     ax = pyplot.gca() if ax is None else ax
     # Column names are text, even with dollar signs in them.
     ax.set_xlabel(str(x), parse_math=False)
@@ -30,23 +44,32 @@ def _axes(ax: Axes | None, x: Any, y: Any) -> Axes:
     return ax
 
 
-def _mean_over_targets(scores: Any) -> np.ndarray:
+def _mean_over_targets(scores: Numbers) -> np.ndarray:
     scores = np.asarray(scores).reshape(len(scores), -1).mean(axis=1)
     return np.where(np.isfinite(scores), scores, np.nan)
 
 
-def _grid(smoother: Smoother, points: int) -> np.ndarray:
+def _default_grid(smoother: Smoother) -> np.ndarray:
     low, high = (np.asarray(end) for end in criteria.log_lam_range(smoother))
-    return np.linspace(low + 0.1 * (high - low), high - 0.1 * (high - low), points)
+    return np.linspace(low + _FLAT_ENDS * (high - low), high - _FLAT_ENDS * (high - low), _PATH_POINTS)
 
 
-def _probe_band(smoother: Smoother, log_lam: Any, of: Criterion, **keywords: Any) -> Any:
+def _probe_error_of(smoother: Smoother, log_lam: Numbers, of: Criterion, **keywords: Any) -> Numbers:
     return probe_error(smoother, log_lam, of, **keywords)
+
+
+def _standard_errors(smoother: Smoother, log_lams: Numbers, criterion: Criterion, **keywords: Any) -> Numbers | None:
+    if isinstance(smoother, Probed):
+        return paths.path(smoother, log_lams, _probe_error_of, of=criterion, **keywords).scores
+    declaration = declaration_of(criterion)
+    if declaration is None or declaration.standard_error is None:
+        return None
+    return paths.path(smoother, log_lams, declaration.standard_error, **keywords).scores
 
 
 def path(
     smoother: Smoother,
-    log_lams: Any = None,
+    log_lams: ArrayLike = None,
     criterion: Criterion = criteria.loo,
     *,
     ax: Axes | None = None,
@@ -56,22 +79,29 @@ def path(
 
     The band is one standard error: from the probes if there are any, or else, for LOO, over the rows.
     With several penalties, x is the mean of their log λ. With targets, y is their mean score.
+
+    Args:
+        smoother, log_lams, criterion, keywords: as for `jaxloo.path`. The default grid spans `log_lam_range`.
+        ax: where to draw.
+
+    Returns:
+        The Axes.
+
+    >>> import jaxloo as jl
+    >>> from matplotlib.figure import Figure
+    >>> model = jl.ridge([[0], [1], [2], [4]], [1, 0, 3, 4])
+    >>> path(model, [-1, 0, 1], jl.gcv, ax=Figure().subplots()).get_ylabel()
+    'GCV'
     """
-    found = paths.path(smoother, _grid(smoother, 100) if log_lams is None else log_lams, criterion, **keywords)
-    x = np.asarray(found.log_lams).reshape(len(found.df), -1).mean(axis=1)
-    order, scores = np.argsort(x), _mean_over_targets(found.scores)
+    scored = paths.path(smoother, _default_grid(smoother) if log_lams is None else log_lams, criterion, **keywords)
+    x = np.asarray(scored.log_lams).reshape(len(scored.df), -1).mean(axis=1)
+    order = np.argsort(x)
+    x, scores = x[order], _mean_over_targets(scored.scores)[order]
     ax = _axes(ax, f"log {smoother.lam_symbol}", "score" if ax is not None and ax.lines else criterion_name(criterion))
-    (line,) = ax.plot(x[order], scores[order], label=criterion_name(criterion))
-    errors = None
-    if isinstance(smoother, Probed):
-        errors = paths.path(smoother, found.log_lams, _probe_band, of=criterion, **keywords).scores
-    elif criterion is criteria.loo:
-        errors = paths.path(smoother, found.log_lams, criteria.loo_error, **keywords).scores
-    if errors is not None:
-        band = _mean_over_targets(errors)
-        ax.fill_between(
-            x[order], (scores - band)[order], (scores + band)[order], color=line.get_color(), alpha=0.2, lw=0
-        )
+    (line,) = ax.plot(x, scores, label=criterion_name(criterion))
+    if (errors := _standard_errors(smoother, scored.log_lams, criterion, **keywords)) is not None:
+        band = _mean_over_targets(errors)[order]
+        ax.fill_between(x, scores - band, scores + band, color=line.get_color(), **_BAND)
     if not np.isnan(scores).all():
         ax.plot(x[np.nanargmin(scores)], np.nanmin(scores), "o", color=line.get_color())
     return ax
@@ -88,26 +118,39 @@ def surface(
 ) -> Axes:
     """The score over two penalties, with the others at their best, and the optimiser's track if it was kept.
 
-    `reach` is how far to look either side of the optimum, in log λ.
+    Args:
+        tuned: a result of `tune`, with two or more penalties that all targets share.
+        criterion, keywords: as for `jaxloo.path`.
+        penalties: the positions of the two.
+        reach: how far to look either side of the optimum, in log λ.
+        ax: where to draw.
+
+    Returns:
+        The Axes.
+
+    >>> import jaxloo as jl
+    >>> from matplotlib.figure import Figure
+    >>> model = jl.ridge([[0, 1], [1, 0], [2, 2], [4, 1], [3, 5]], [1, 0, 3, 4, 7], groups=["a", "b"])
+    >>> surface(jl.tune(model), ax=Figure().subplots()).get_xlabel()
+    'log λ: a'
     """
     smoother, best, pair = tuned.smoother, np.asarray(tuned.log_lam), list(penalties)
     if smoother.penalty_count < 2 or best.ndim != 1:
         raise ValueError("surface needs a result with two or more penalties, shared by all targets; use plot.path.")
     track = best[None, pair] if tuned.history is None else np.asarray(tuned.history.log_lam)[: int(tuned.steps), pair]
-    low, high = (
-        np.minimum(best[pair] - reach, track.min(axis=0) - 0.5),
-        np.maximum(best[pair] + reach, track.max(axis=0) + 0.5),
-    )
-    xs, ys = np.linspace(low, high, 30).T
-    points = np.tile(best, (900, 1))
+    low = np.minimum(best[pair] - reach, track.min(axis=0) - _TRACK_MARGIN)
+    high = np.maximum(best[pair] + reach, track.max(axis=0) + _TRACK_MARGIN)
+    xs, ys = np.linspace(low, high, _SURFACE_POINTS).T
+    points = np.tile(best, (_SURFACE_POINTS**2, 1))
     points[:, pair] = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
-    scores = _mean_over_targets(paths.path(smoother, points, criterion, **keywords).scores).reshape(30, 30)
+    scores = _mean_over_targets(paths.path(smoother, points, criterion, **keywords).scores).reshape(len(ys), len(xs))
     if np.isnan(scores).all():
         raise ValueError(f"{criterion_name(criterion)} is not finite anywhere near the optimum; try another criterion.")
     ax = _axes(ax, *(f"log {smoother.lam_symbol}: {penalty_names(smoother)[k]}" for k in pair))
     # Levels at quantiles show the valley floor as clearly as its walls.
-    levels = np.unique(np.nanquantile(scores, np.linspace(0, 1, 13) ** 2))
-    filled = ax.contourf(xs, ys, scores, levels, norm=BoundaryNorm(levels, 256), cmap="viridis")
+    levels = np.unique(np.nanquantile(scores, np.linspace(0, 1, _CONTOURS) ** 2))
+    colours = pyplot.get_cmap("viridis")
+    filled = ax.contourf(xs, ys, scores, levels, norm=BoundaryNorm(levels, colours.N), cmap=colours)
     ax.figure.colorbar(filled, ax=ax, label=criterion_name(criterion), format="%.5g")
     ax.plot(*track.T, ".-", color="white", lw=0.8)
     ax.plot(*best[pair], "*", color="red", markersize=12)
@@ -116,7 +159,21 @@ def surface(
 
 
 def convergence(tuned: Tuned, *, ax: Axes | None = None) -> Axes:
-    """How far each step's score was above the best, from `tune(..., history=True)`. A jump is a new start."""
+    """How far each step's score was above the best, as (score − best)/|best|. A jump is a new start.
+
+    Args:
+        tuned: a result of `tune(..., history=True)`.
+        ax: where to draw.
+
+    Returns:
+        The Axes.
+
+    >>> import jaxloo as jl
+    >>> from matplotlib.figure import Figure
+    >>> tuned = jl.tune(jl.ridge([[0], [1], [2], [4]], [1, 0, 3, 4]), history=True)
+    >>> convergence(tuned, ax=Figure().subplots()).get_xlabel()
+    'step'
+    """
     if tuned.history is None:
         raise ValueError("convergence needs the steps; call tune with history=True.")
     scores = np.asarray(tuned.history.score)[: int(np.max(np.asarray(tuned.steps)))]
@@ -127,8 +184,23 @@ def convergence(tuned: Tuned, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def leverage(smoother: Smoother, log_lam: Any = None, *, labelled: int = 3, ax: Axes | None = None) -> Axes:
-    """Each row's LOO residual against its leverage. The rows that move the fit most are numbered."""
+def leverage(smoother: Smoother, log_lam: ArrayLike = None, *, labelled: int = 3, ax: Axes | None = None) -> Axes:
+    """Each row's LOO residual r against its leverage h. The rows that move the fit most, by w·h·r², are numbered.
+
+    Args:
+        smoother, log_lam: as for `jaxloo.hat_diag`.
+        labelled: how many rows to number.
+        ax: where to draw.
+
+    Returns:
+        The Axes.
+
+    >>> import jaxloo as jl
+    >>> from matplotlib.figure import Figure
+    >>> model = jl.ols([[0], [1], [2], [9]], [0, 1, 2, 0])
+    >>> [text.get_text() for text in leverage(model, labelled=1, ax=Figure().subplots()).texts]
+    ['3']
+    """
     h, r = (np.asarray(f(smoother, log_lam)) for f in (criteria.hat_diag, criteria.loo_residuals))
     rows, r = np.flatnonzero(np.asarray(smoother.weights.values)), r.reshape(len(r), -1)
     h = np.broadcast_to(h.reshape(len(h), -1), r.shape)
@@ -142,41 +214,84 @@ def leverage(smoother: Smoother, log_lam: Any = None, *, labelled: int = 3, ax: 
     return ax
 
 
-def partial(fit: AdditiveFit | Tuned, term: Any, *, target: int = 0, ax: Axes | None = None) -> Axes:
-    """A term's partial effect ± 2 standard errors: a curve, one for each level of `by`, or a point for each
-    level of a factor. A tensor of two columns is drawn as contours, without errors."""
+def partial(fit: AdditiveFit | Tuned, term: Term | str | int, *, target: int = 0, ax: Axes | None = None) -> Axes:
+    """A term's partial effect ± 2 standard errors.
+
+    It is a curve, one for each level of `by`, or a point for each level of a factor. A tensor of two columns is
+    drawn as contours, without errors.
+
+    Args:
+        fit: of an additive model, or a result of `tune` on one.
+        term: the term, its name, or its position among the terms.
+        target: which column of y, if it has several.
+        ax: where to draw.
+
+    Returns:
+        The Axes.
+
+    >>> import jaxloo as jl
+    >>> from matplotlib.figure import Figure
+    >>> line = jl.fit(jl.additive({"dose": [0, 1, 2]}, [1, 3, 4], [jl.linear("dose")]))
+    >>> partial(line, 0, ax=Figure().subplots()).get_xlabel()
+    'dose'
+    """
     model = fit.fit if isinstance(fit, Tuned) else fit
     if not isinstance(model, AdditiveFit):
         raise TypeError("partial needs the fit of an additive model.")
-    spec, levels = model.term(term), dict(model.predictor.levels)
+    effect = _Effect(model, model.term(term), target)
+    if len(effect.term.numeric) + len(effect.term.categorical) > 2 and len(effect.term.numeric) > 1:
+        raise ValueError("partial draws tensors of two columns without `by`; use fit.partial for others.")
+    return (_points, _curves, _contours)[len(effect.term.numeric)](effect, ax)
 
-    def effect(new: Any) -> list[np.ndarray]:
-        return [np.asarray(a) if model.one_target else np.asarray(a)[:, target] for a in model.partial(term, new)]
 
-    if isinstance(spec, Factor):
-        ax, names = _axes(ax, spec.column, "partial effect"), levels[spec.column]
-        value, error = effect({spec.column: np.array(names, object)})
-        ax.errorbar(range(len(names)), value, 2 * error, fmt="o")
-        ax.set_xticks(range(len(names)), [str(name) for name in names], parse_math=False)
-        return ax
+class _Effect(NamedTuple):
+    """One term's effect on one target."""
 
-    columns, by = (spec.columns, spec.by) if isinstance(spec, Smooth) else ((spec.column,), None)
-    grids = [model.predictor.grid(column, 200 if len(columns) == 1 else 40) for column in columns]
-    if len(columns) > 1:
-        if len(columns) > 2 or by is not None:
-            raise ValueError("partial draws tensors of two columns without `by`; use fit.partial for others.")
-        mesh, ax = np.meshgrid(*grids), _axes(ax, *columns)
-        value = effect({column: grid.ravel() for column, grid in zip(columns, mesh, strict=True)})[0]
-        filled = ax.contourf(*mesh, value.reshape(40, 40), 14, cmap="RdBu_r", norm=CenteredNorm())
-        ax.figure.colorbar(filled, ax=ax, label="partial effect")
-        return ax
+    fit: AdditiveFit
+    term: Term
+    target: int
 
-    ax, lines = _axes(ax, columns[0], "partial effect"), []
-    for level in levels.get(by, [None]):
-        value, error = effect({columns[0]: grids[0], **({} if by is None else {by: [level] * 200})})
-        lines += ax.plot(grids[0], value)
-        ax.fill_between(grids[0], value - 2 * error, value + 2 * error, color=lines[-1].get_color(), alpha=0.2, lw=0)
-    if by is not None:
-        for text in ax.legend(lines, [f"{by} = {level}" for level in levels[by]]).get_texts():
+    def at(self, *columns: ArrayLike) -> Partial:
+        """At these values of the term's numeric columns, then of its factors."""
+        new = dict(zip(self.term.numeric + self.term.categorical, columns, strict=True))
+        parts = map(np.asarray, self.fit.partial(self.term, new))
+        return Partial(*(part if self.fit.one_target else part[:, self.target] for part in parts))  # type: ignore[arg-type]
+
+    def grids(self, points: int) -> list[np.ndarray]:
+        return [self.fit.predictor.table.grid(column, points) for column in self.term.numeric]
+
+    def combinations(self) -> list[Levels]:
+        """Of its factors' levels. With no factor there is one, which is empty."""
+        return list(itertools.product(*(self.fit.predictor.table.levels[column] for column in self.term.categorical)))
+
+
+def _listing(items: Iterable[Hashable]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _points(effect: _Effect, ax: Axes | None) -> Axes:
+    ax, levels = _axes(ax, _listing(effect.term.categorical), "partial effect"), effect.combinations()
+    value, error = effect.at(*np.array(levels, object).T)
+    ax.errorbar(range(len(levels)), value, 2 * error, fmt="o")
+    ax.set_xticks(range(len(levels)), list(map(_listing, levels)), parse_math=False)
+    return ax
+
+
+def _curves(effect: _Effect, ax: Axes | None) -> Axes:
+    ax, (x,), lines = _axes(ax, effect.term.numeric[0], "partial effect"), effect.grids(_CURVE_POINTS), []
+    for levels in effect.combinations():
+        value, error = effect.at(x, *([level] * len(x) for level in levels))
+        lines += ax.plot(x, value)
+        ax.fill_between(x, value - 2 * error, value + 2 * error, color=lines[-1].get_color(), **_BAND)
+    if by := _listing(effect.term.categorical):
+        for text in ax.legend(lines, [f"{by} = {_listing(levels)}" for levels in effect.combinations()]).get_texts():
             text.set_parse_math(False)
+    return ax
+
+
+def _contours(effect: _Effect, ax: Axes | None) -> Axes:
+    ax, (xs, ys) = _axes(ax, *effect.term.numeric), np.meshgrid(*effect.grids(_TENSOR_POINTS))
+    value = effect.at(xs.ravel(), ys.ravel()).effect.reshape(xs.shape)
+    filled = ax.contourf(xs, ys, value, _CONTOURS + 1, cmap="RdBu_r", norm=CenteredNorm())
+    ax.figure.colorbar(filled, ax=ax, label="partial effect")
     return ax

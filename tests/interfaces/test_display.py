@@ -73,3 +73,19 @@ def test_partial_keeps_names_as_text(best, ax):
     assert [label.get_text() for label in plot.partial(best, 1, ax=ax).get_xticklabels()] == [r"$\b$", "$a", "c"]
     close(plot.partial(best, 0, ax=ax).lines[-1].get_ydata()[-1], best.fit.partial(0).effect[9])
     assert ax.get_xlabel() == NAME
+
+
+def test_only_a_score_with_a_standard_error_has_a_band(best, ax):
+    grid = [-2.0, 0, 3]
+    assert not plot.path(best.smoother, grid, jl.gcv, ax=ax).collections
+    band = plot.path(best.smoother, grid, ax=ax).collections[0].get_paths()[0].vertices[:, 1]
+    scores, errors = (np.asarray(jl.path(best.smoother, grid, f).scores) for f in (jl.loo, jl.loo_error))
+    close([band.min(), band.max()], [np.min(scores - errors), np.max(scores + errors)])
+
+
+def test_partial_of_levels_and_of_a_tensor(ax):
+    data = {"u": random.uniform(size=60), "v": random.uniform(size=60), "g": np.arange(60) % 2}
+    fit = jl.fit(jl.additive(data, y, [jl.spline("u", k=4, by="g"), jl.tensor("u", "v", k=4)]), 0.0)
+    assert [text.get_text() for text in plot.partial(fit, 0, ax=ax).get_legend().get_texts()] == ["g = 0", "g = 1"]
+    close(ax.lines[1].get_ydata(), fit.partial(0, {"u": ax.lines[1].get_xdata(), "g": [1] * 200}).effect)
+    assert plot.partial(fit, 1, ax=Figure().subplots()).get_ylabel() == "v"

@@ -1,14 +1,21 @@
+import dataclasses
+
 import jax
 import numpy as np
 import oracles
 import pandas as pd
 import polars as pl
 import pytest
+from matplotlib.figure import Figure
 from oracles import close
 from scipy.linalg import block_diag
 from sklearn.datasets import load_diabetes
 
 import jaxloo as jl
+from jaxloo import plot
+from jaxloo._core.tree import namespace
+from jaxloo._models.additive import design
+from jaxloo._models.additive.protocol import Size, Term
 
 N = 200
 random = np.random.default_rng(0)
@@ -108,3 +115,92 @@ def test_by_takes_a_factor():
     terms = [jl.spline("a", k=5, by="g"), jl.linear("a")]
     for levels, listed in [(2 * dose, []), (pd.Categorical(dose), []), (dose, [jl.factor("g")])]:
         assert jl.additive(DATA.assign(g=levels), y, terms + listed).penalty_shape == (3,)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Waves(Term):
+    """A line and sines in the column less its weighted mean, with a penalty on the sines that depends on the data."""
+
+    count: int
+
+    @property
+    def name(self):
+        return f"waves({self.numeric[0]})"
+
+    def size(self, levels):
+        return Size(1 + self.count, 1)
+
+    def learn(self, rows, origins, w):
+        mean = w @ rows.numbers[0] / w.sum()
+        return mean, w @ (rows.numbers[0] - mean) ** 2 / w.sum()
+
+    def basis(self, learnt, rows):
+        x = rows.numbers[0] - learnt[0]
+        return namespace(x).stack([x, *(namespace(x).sin(5 * j * x) for j in range(1, 1 + self.count))], axis=1)
+
+    def penalties(self, learnt, levels):
+        return [(self.name, jl.Penalty(learnt[1] * np.eye(self.count), slice(1, None)))]
+
+    def kept(self, levels, lines):
+        return range(0 if lines.claim(self.numeric) else 1, 1 + self.count)
+
+
+def test_a_new_kind_of_term_is_one_class():
+    terms = [Waves(numeric=("a",), count=3), Waves(numeric=("b",), count=3), jl.linear("b")]
+    a, b = (DATA[c].to_numpy() - DATA[c].mean() for c in "ab")
+    columns = [a, b, *(np.sin(5 * np.outer(x, [1, 2, 3])) for x in (a, b))]
+    roots = [np.zeros((1, 2)), 2 * a.std() * np.eye(3), 3 * b.std() * np.eye(3)]
+
+    def fitted(a):
+        return jl.fit(jl.additive({"a": a, "b": b}, y, terms), 2 * np.log([2, 3])).fitted
+
+    fit = jl.fit(jl.additive(DATA, y, terms), 2 * np.log([2, 3]))
+    assert fit.terms == ("waves(a)", "waves(b)", "linear(b)") and fit.coef.shape == (4 + 3 + 1,)
+    close(fit.predict(DATA[:9]), literal(columns, roots)[:9])
+    close(fit.intercept + sum(fit.partial(term).effect for term in terms), fit.fitted)
+    assert len(plot.partial(fit, "waves(b)", ax=Figure().subplots()).lines) == 1
+    traced, slope = jax.jit(lambda a: jax.jvp(fitted, (a,), (a,)))(a)
+    close(traced, fit.fitted)
+    close(slope, (fitted(1.00001 * a) - fitted(0.99999 * a)) / 2e-5, 1e-6)
+
+
+MIXED = [jl.spline("a", k=5), jl.spline("b", k=5), jl.spline("c", k=5, cyclic=True, by="g")]
+
+
+def mixed(rows, names="abc"):
+    data = DATA.assign(c=DATA.a * DATA.b).rename(columns=dict(zip("abc", names, strict=True)))[:rows]
+    terms = [dataclasses.replace(term, numeric=(name,)) for term, name in zip(MIXED, names, strict=True)]
+    return data, jl.additive(data, y[:rows], terms)
+
+
+def test_small_data_compiles_only_its_first_fit(compilations):
+    jl.fit(mixed(N)[1], np.zeros(5))
+    compilations.clear()
+    data, smoother = mixed(N - 3, names="uvw")
+    fit = jl.fit(smoother, np.zeros(5))
+    predictions, effects = fit.predict(data[:7]), [fit.partial(term, data[:7]).effect for term in fit.terms]
+    own = fit.partial(2).effect
+    assert not compilations
+    close(predictions, np.asarray(fit.fitted)[:7])
+    close(np.sum(effects, axis=0) + float(fit.intercept), predictions)
+    close(effects[2], np.asarray(own)[:7])
+
+
+def test_a_large_model_matrix_is_the_same(monkeypatch, compilations):
+    data, smoother = mixed(N)
+    new, fit = data.assign(a=3 * data.a - 1), jl.fit(smoother, np.zeros(5))
+    small = smoother.model.X, fit.predict(new), *fit.partial(1, new)
+    monkeypatch.setattr(design, "NUMPY_NUMBERS", 0)
+    large = mixed(N)[1].model.X, fit.predict(new), *fit.partial(1, new)
+    assert {"jit(_built)", "jit(_predict)", "jit(_partial)"} <= set(compilations)
+    for got, want in zip(large, small, strict=True):
+        close(got, want)
+
+
+def test_like_terms_share_their_code():
+    def products(count):
+        terms = [jl.spline(j, k=5) for j in range(count)]
+        fit = jl.fit(jl.additive(np.random.default_rng(0).normal(size=(N, count)), y, terms), np.zeros(count))
+        return jax.jit(fit.predict).lower(np.zeros((3, count))).as_text().count("dot_general")
+
+    assert products(2) == products(6)

@@ -1,31 +1,33 @@
 """`additive`, and what its fit reports."""
 
-import functools
-import operator
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxloo import _inputs as inputs
-from jaxloo._contract.data import observe
 from jaxloo._contract.predictor import Fit, Predictor
 from jaxloo._contract.smoother import Smoother
-from jaxloo._core.precision import answer, jit, narrowed, prepare
-from jaxloo._core.tree import is_concrete, static
-from jaxloo._inputs.axis import Axis, read_covariate
-from jaxloo._inputs.float32 import check_not_flattened
-from jaxloo._inputs.weights import Weights
-from jaxloo._models.additive.design import Columns, Design, Layout, Levels, design_for, key, lay_out, size_of
-from jaxloo._models.additive.table import check_not_measured, read_factor, read_table, select_columns
-from jaxloo._models.additive.terms import Factor, Smooth, Term
+from jaxloo._core.precision import answer, narrowed, numpy_or_jit, prepare
+from jaxloo._core.tree import is_concrete, namespace, static
+from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._inputs import check_memory
+from jaxloo._models.additive.design import Design, Layout, for_matrix_of, lay_out, learn_design, levels_of
+from jaxloo._models.additive.protocol import Term
+from jaxloo._models.additive.table import Columns, Table, read_data
 from jaxloo._models.dense.linear import Linear
 from jaxloo._models.dense.orthonormal import Centre
 from jaxloo._models.dense.penalties import Penalties, analyse, owners_of, read_penalties
-from jaxloo._models.dense.projected import Projected, ProjectedHat
-from jaxloo._models.dense.regression import regression
+from jaxloo._models.dense.projected import ProjectedHat
+from jaxloo._models.dense.stages import Regression, factorised
+
+Parameters = dict[str, Array]
+
+# Rough counts of the arrays that are held at once, for refusing a model that cannot fit in memory.
+_ROOT_COPIES = 12  # as large as the penalties' stacked roots, while those are analysed
+_SQUARE_COPIES = 4  # as large as XᵀWX, while it is factorised
 
 
 class Partial(NamedTuple):
@@ -50,125 +52,122 @@ class AdditiveFit(Fit):
         """Each term's degrees of freedom. With 1 for the intercept, they add up to `.df`."""
         return dict(zip(self.terms, self.shared["term_df"], strict=True))
 
-    def term(self, which: Any) -> Term:
+    def term(self, which: Term | str | int) -> Term:
         """One of the terms, given itself, its name or its position."""
-        name = getattr(which, "name", which)
-        if name not in self.terms and not (isinstance(name, int) and 0 <= name < len(self.terms)):
-            raise ValueError(f"term must be one of {self.terms} or its position, but is {which!r}.")
-        return self.predictor.design.layouts[name if isinstance(name, int) else self.terms.index(name)].term
+        return self.predictor.design.layouts[self._position(which)].term
 
-    def partial(self, term: Any, new: Any = None) -> Partial:
-        """A term's partial effect, with the Bayesian standard error that mgcv reports.
+    def partial(self, term: Term | str | int, new: ArrayLike = None) -> Partial:
+        """A term's partial effect xᵀβ, with the Bayesian standard error that mgcv reports.
+
+        That is √(σ²·xᵀ(XᵀWX + ΣλS)⁻¹x), where x is a centred row that is zero outside the term's columns.
 
         Args:
             term: the term, its name, or its position among the terms.
             new: data with the term's columns, or just the values if it has one. The default is the fit's own rows.
+
+        Returns:
+            A `Partial`, whose parts are (rows,) or (rows, targets).
+
+        >>> import jaxloo as jl
+        >>> line = jl.fit(jl.additive({"x": [0, 1, 2]}, [1, 3, 5], [jl.linear("x")]))
+        >>> round(float(line.partial("linear(x)", [3]).effect[0]), 6)
+        4.0
         """
-        index = self.terms.index(self.term(term).name)
-        columns = self.predictor.rows if new is None else self.predictor.read(new, only=index)
-        incomplete = self.predictor.incomplete if new is None else None
-        arrays = (self.predictor, self.parameters, self.shared["inverse"][index], columns, incomplete)
-        return answer(self.df.dtype, lambda: _partial(*arrays, index))
+        position, design, table = self._position(term), self.predictor.design, self.predictor.table
+        term = design.layouts[position].term
+        columns = table.rows.used_by(term) if new is None else table.read(new, [term])
+        inverse, incomplete = self.shared["inverse"][position], table.incomplete if new is None else None
+        arrays = (design, self.predictor.centre, self.parameters, inverse, columns, incomplete)
+
+        def compute() -> Partial:
+            return jax.device_put(_partial(*for_matrix_of(len(columns) * len(inverse), arrays), position=position))
+
+        return answer(self.df.dtype, compute)
+
+    def _position(self, which: Term | str | int) -> int:
+        name = getattr(which, "name", which)
+        if name not in self.terms and not (isinstance(name, int) and 0 <= name < len(self.terms)):
+            raise ValueError(f"term must be one of {self.terms} or its position, but is {which!r}.")
+        return name if isinstance(name, int) else self.terms.index(name)
 
 
-@jit("index")
+@numpy_or_jit("position")
 def _partial(
-    predictor: "AdditivePredictor",
-    parameters: Any,
+    design: Design,
+    centre: Centre,
+    parameters: Parameters,
     inverse: Array,
     columns: Columns,
     incomplete: Array | None,
-    index: int,
+    position: int,
 ) -> Partial:
-    predictor, parameters, inverse, columns = narrowed((predictor, parameters, inverse, columns))
-    layout, centre = predictor.design.layouts[index], predictor.centre
+    """`inverse` is the term's block of (XᵀWX + ΣλS)⁻¹, with a last axis if each target has its own λ."""
+    design, centre, parameters, inverse, columns = narrowed((design, centre, parameters, inverse, columns))
+    xp, (layout, learnt) = namespace(inverse), list(design.each_term())[position]
     span = slice(layout.start, layout.stop)
-    X = (predictor.design.term(index, columns, inverse.dtype) - centre.origin[span]) - centre.offset[span]
-    spread = jnp.einsum("ij,jk...,ik->i...", X, inverse, X)
-    spread = spread[:, None] if spread.ndim < parameters["coef"].ndim else spread
-    found = Partial(X @ parameters["coef"][span], jnp.sqrt(jnp.maximum(spread, 0) * parameters["variance"]))
-    return found if incomplete is None else Partial(*(jnp.where(incomplete, jnp.nan, part.T).T for part in found))
+    X = jax.tree.map(lambda a: a[span], centre)(layout.matrix(learnt, layout.covariates(columns, inverse.dtype)))
+    effect, spread = X @ parameters["coef"][span], xp.einsum("ij,jk...,ik->i...", X, inverse, X, optimize=True)
+    spread = spread[:, None] if spread.ndim < effect.ndim else spread
+    partial = Partial(effect, xp.sqrt(xp.maximum(spread, 0) * parameters["variance"][None]))
+    if incomplete is None:
+        return partial
+    return Partial(*(xp.where(incomplete[:, None] if a.ndim == 2 else incomplete, np.nan, a) for a in partial))
 
 
 class AdditivePredictor(Predictor):
     design: Design
+    table: Table
     centre: Centre
-    axes: dict[str, Axis]
-    rows: Columns
-    incomplete: Array | None  # as in `Smoother`
-    levels: tuple[tuple[Hashable, tuple[Any, ...]], ...] = static()
-    names: inputs.Names = static()
 
-    fit_type: ClassVar[Any] = AdditiveFit
+    fit_type: ClassVar[type[Fit]] = AdditiveFit
 
-    def read(self, new: Any, only: int | None = None) -> Columns:
-        layouts = self.design.layouts if only is None else self.design.layouts[only : only + 1]
-        numeric, categorical = _columns_used([layout.term for layout in layouts])
-        used, frame = list(dict.fromkeys(numeric + categorical)), inputs.as_frame(new)
-        if len(used) == 1 and frame is None and not isinstance(new, Mapping) and np.ndim(new) == 1:
-            table = {used[0]: new}
-        else:
-            table = read_table("new", new)
-            if self.names is not None and frame is not None:  # a position means the column that stood there
-                stood = {c: c if c in self.names else self.names[c] for c in used}  # type: ignore[call-overload]
-                table = select_columns("new", table, list(stood.values()))
-                table = {c: table[stood[c]] for c in used}
-        table = select_columns("new", table, used)
-        numbers = {key(c): self.axes[key(c)].measure(f"Column {c!r}", table[c]) for c in numeric}
-        codes = {key(c): read_factor(c, table[c], dict(self.levels)[c])[1] for c in categorical}
-        return Columns(numbers=numbers, codes=codes)
+    def read(self, new: ArrayLike) -> Columns:
+        return self.table.read(new, [layout.term for layout in self.design.layouts])
 
-    def grid(self, column: Hashable, points: int) -> np.ndarray:
-        """Even steps over a numeric column's range, in its own units."""
-        x = np.asarray(self.rows.numbers[key(column)], float)
-        return self.axes[key(column)].values_at(np.linspace(x.min(), x.max(), points))
+    def predict(self, parameters: Parameters, new: Columns) -> Array:
+        return _predict(*for_matrix_of(len(new) * self.design.width, (self.design, self.centre, parameters, new)))
 
-    def predict(self, parameters: Any, new: Columns) -> Array:
-        return self.centre(self.design.matrix(new, self.centre.origin.dtype)) @ parameters["coef"] + parameters["level"]
+    def run(self, parameters: Parameters, new: Columns, one_target: bool) -> Array:
+        return jax.device_put(self.predict(parameters, new))  # which takes either shape, and compiles if it should
 
-    def coef(self, parameters: Any) -> Array:
+    def coef(self, parameters: Parameters) -> Array:
         return parameters["coef"]
 
-    def intercept(self, parameters: Any) -> Array:
+    def intercept(self, parameters: Parameters) -> Array:
         return parameters["level"]
 
 
+@numpy_or_jit()
+def _predict(design: Design, centre: Centre, parameters: Parameters, new: Columns) -> Array:
+    design, centre, parameters, new = narrowed((design, centre, parameters, new))
+    return centre(design.matrix(new, centre.origin.dtype)) @ parameters["coef"] + parameters["level"][None]
+
+
 class Additive(Linear):
-    terms: AdditivePredictor
+    """A regression on the model matrix, which also knows the terms behind its columns."""
+
+    design: Design | None  # these two are for predictions, so the padded form does without them
+    table: Table | None
+    spans: tuple[tuple[int, int], ...] = static()  # each term's columns
 
     def predictor(self) -> AdditivePredictor:
-        return self.terms
+        assert self.design is not None and self.table is not None, "A padded smoother only scores."
+        return AdditivePredictor(design=self.design, table=self.table, centre=self.centre)
 
-    def parameters(self, hat: ProjectedHat) -> dict[str, Array]:
+    def padded(self, rows: int) -> Self:
+        return super().padded(rows).replace(design=None, table=None)
+
+    def parameters(self, hat: ProjectedHat) -> Parameters:
         return {**super().parameters(hat), "variance": hat.rss() / hat.residual_df()}
 
     def shared(self, hat: ProjectedHat) -> dict[str, list[Array]]:
-        spans = [slice(layout.start, layout.stop) for layout in self.terms.design.layouts]
+        spans, each = [slice(*span) for span in self.spans], self.column_df(hat)
         inverse = self.inverse(hat, jnp.eye(self.X.shape[1], dtype=self.X.dtype))
-        each = self.column_df(hat)
         return {"term_df": [jnp.sum(each[span]) for span in spans], "inverse": [inverse[span, span] for span in spans]}
 
 
-def _columns_used(terms: list[Term]) -> tuple[list[Hashable], list[Hashable]]:
-    numeric = [
-        c for t in terms if not isinstance(t, Factor) for c in (t.columns if isinstance(t, Smooth) else [t.column])
-    ]
-    categorical = [t.column if isinstance(t, Factor) else getattr(t, "by", None) for t in terms]
-    return list(dict.fromkeys(numeric)), list(dict.fromkeys(c for c in categorical if c is not None))
-
-
-def _read_terms(terms: Any) -> list[Term]:
-    listed = list(terms) if isinstance(terms, Iterable) else [terms]
-    if not listed or not all(isinstance(term, Term) for term in listed):
-        raise TypeError(f"terms must be a list made with jaxloo.spline, tensor, linear and factor, but is {terms!r}.")
-    names = [term.name for term in listed]
-    if repeated := {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"terms lists {sorted(repeated)} more than once; keep one of each.")
-    return listed
-
-
-def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
-    """An additive model: an intercept plus the terms. Its fit is an `AdditiveFit`.
+def additive(data: ArrayLike, y: ArrayLike, terms: Term | Iterable[Term], *, weights: ArrayLike = None) -> Smoother:
+    """An additive model, ŷ = β₀ + Σfⱼ(x), which minimises Σwᵢ(yᵢ − ŷᵢ)² + Σλₖ·βᵀSₖβ.
 
     There is one λ for each penalty, in the order of the terms, then of a `by` factor's sorted levels,
     then of a tensor's margins.
@@ -177,85 +176,68 @@ def additive(data: Any, y: Any, terms: Any, *, weights: Any = None) -> Smoother:
         data: a pandas or Polars frame, a dict of columns or a 2-D array. Dates count in seconds.
         y, weights: as for `ols`.
         terms: a list made with `spline`, `tensor`, `linear` and `factor`.
+
+    Returns:
+        A smoother, whose fit is an `AdditiveFit`.
+
+    >>> import jaxloo as jl
+    >>> data = {"x": [0, 1, 2, 3, 4, 5], "site": list("ababab")}
+    >>> model = jl.additive(data, [0, 3, 2, 5, 4, 7], [jl.spline("x", k=4), jl.factor("site")])
+    >>> round(float(jl.fit(model, 0.0).predict({"x": [6], "site": ["b"]})[0]), 6)
+    8.0
     """
-    terms = _read_terms(terms)
-    numeric, categorical = _columns_used(terms)
-    table = select_columns("data", read_table("data", data), numeric + categorical)
-    arguments = {**{f"column {c!r}": values for c, values in table.items()}, "y": y, "weights": weights}
-    inputs.check_aligned(arguments)
-    given = inputs.read_response(y, weights, len(next(iter(table.values()))))
-    given = given._replace(index_digest=inputs.index_digest(*arguments.values()))
-    y, weights, _ = given
-
-    read = {key(c): read_covariate(f"Column {c!r}", table[c], weights) for c in numeric}
-    listed, levels, codes = {term.column: term.levels for term in terms if isinstance(term, Factor)}, {}, {}
-    for c in categorical:
-        levels[c], codes[key(c)] = read_factor(c, table[c], listed.get(c), weights)
-        if c not in listed:
-            check_not_measured(c, table[c], levels[c])
-            terms.append(Factor(c))
-    incomplete = None
-    if weights is not None:
-        incomplete = _any_of([*(c.incomplete for c in read.values()), *(code < 0 for code in codes.values())])
-        codes = {name: code.clip(0) for name, code in codes.items()}
-    columns = Columns(numbers={name: covariate.distances for name, covariate in read.items()}, codes=codes)
-    for column in {c for term in terms if isinstance(term, Smooth) for c in term.columns}:
-        x = columns.numbers[key(column)]
-        if is_concrete((x, weights)) and np.ptp(x if weights is None else x[np.asarray(weights) > 0]) == 0:
-            raise ValueError(f"Column {column!r} has only one distinct value, and a spline needs two; drop the term.")
-
-    _check_memory(terms, levels, y)
-    layouts, penalty_list, penalty_names = lay_out(terms, levels)
+    listed, implied = _read_terms(terms)
+    table, observed = read_data(data, y, weights, listed, implied)
+    _check_memory(listed + implied, table, observed.response.y)
+    layouts = lay_out(listed + implied, table.levels)
     if (width := layouts[-1].stop) == 0:
         raise ValueError("terms holds only factors with one level, which leaves nothing to fit.")
-    observed = observe(given, *(c.given for c in read.values()), incomplete=incomplete, others=codes)
-    row_weights, dtype = observed.weights, observed.dtype
-    check_not_flattened({f"Column {name}": covariate.given for name, covariate in read.items()}, row_weights)
-    columns = columns.replace(numbers={name: inputs.own(x, dtype) for name, x in columns.numbers.items()})
-    axes = {name: covariate.axis for name, covariate in read.items()}
-    design, X = prepare(
-        _build, columns, {name: axis.origin for name, axis in axes.items()}, row_weights, layouts=layouts
+    origins = {name: np.asarray(axis.origin, np.float64) for name, axis in table.axes.items()}
+    arrays = for_matrix_of(len(table.rows) * width, (table.rows, origins, observed.weights.values))
+    design, X = prepare(_built, *arrays, layouts=layouts)
+
+    named = design.penalties(table.levels)
+    blocks, shape = read_penalties([penalty for _, penalty in named], width, None) if named else ((), None)
+    # A penalty's df is that of all its term's columns, the unpenalised ones too.
+    columns = [penalty.columns.astype(np.int32) for _, penalty in named] or [np.arange(0, dtype=np.int32)]
+    supports = np.repeat(np.arange(len(columns), dtype=np.int32), list(map(len, columns))), np.concatenate(columns)
+    regression = Regression(
+        **vars(observed),
+        penalty_shape=shape,
+        penalty_names=tuple(name for name, _ in named),
+        X=X,
+        penalties=analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1)),
+        blocks=() if is_concrete(blocks) else blocks,  # they are kept only for their derivatives
+        supports=supports,
+        intercept=True,
+        names=None,
     )
-
-    blocks, shape = read_penalties(penalty_list, width, None) if penalty_list else ((), ())
-    penalties = analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1))
-    smoother = regression(X, observed, True, penalties, (), shape if blocks else None, None, penalty_names)
-    assert isinstance(smoother, Projected) and isinstance(smoother.model, Linear)
-    predictor = AdditivePredictor(
-        design=design,
-        centre=smoother.model.centre,
-        axes=axes,
-        rows=columns,
-        incomplete=incomplete,
-        levels=tuple(levels.items()),
-        names=inputs.column_names(data),
-    )
-    spans = [np.arange(width, dtype=np.int32)[penalty.columns] for penalty in penalty_list] or [np.arange(0)]
-    supports = np.repeat(np.arange(len(spans), dtype=np.int32), list(map(len, spans))), np.concatenate(spans)
-    model = Additive(**{**vars(smoother.model), "supports": supports}, terms=predictor)
-    return smoother.replace(model=model)
+    smoother, spans = factorised(regression), tuple((layout.start, layout.stop) for layout in layouts)
+    return smoother.replace(model=Additive(**vars(smoother.model), design=design, table=table, spans=spans))
 
 
-def _any_of(masks: list[Any]) -> Any:
-    """The union of masks, or None if it is known to be empty."""
-    masks = [mask for mask in masks if mask is not None and (not is_concrete(mask) or mask.any())]
-    return functools.reduce(operator.or_, masks) if masks else None
+def _read_terms(terms: Term | Iterable[Term]) -> tuple[list[Term], list[Term]]:
+    """The terms that the user listed, and the others that those imply."""
+    listed = list(terms) if isinstance(terms, Iterable) else [terms]
+    if not listed or not all(isinstance(term, Term) for term in listed):
+        raise TypeError(f"terms must be a list made with jaxloo.spline, tensor, linear and factor, but is {terms!r}.")
+    names = [term.name for term in listed]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise ValueError(f"terms lists {sorted(repeated)} more than once; keep one of each.")
+    return listed, list(dict.fromkeys(other for term in listed for other in term.implied if other.name not in names))
 
 
-def _check_memory(terms: list[Term], levels: Levels, y: Any) -> None:
-    (width, penalised), n = size_of(terms, levels), len(y)
-    job, remedy = (
-        f"A model of {n:,} rows and {width:,} coefficients",
-        "Lower k or the number of levels, or use matrix_free.",
-    )
+def _check_memory(terms: Sequence[Term], table: Table, y: Numbers) -> None:
+    sizes, n = [term.size(levels_of(term, table.levels)) for term in terms], len(y)
+    width, root_rows = sum(size.width for size in sizes), sum(size.width * size.penalties_per_column for size in sizes)
+    job = f"A model of {n:,} rows and {width:,} coefficients"
+    remedy = "Lower k or the number of levels, or use matrix_free."
     # The penalties are taken apart on the host, and a float32 model matrix is often factorised in float64.
-    inputs.check_memory(job, (12 * penalised + 4 * width) * width, np.float64, remedy)
-    inputs.check_memory(job, 2 * n * width + 4 * min(n, width) ** 2, np.float64, remedy, y)
+    check_memory(job, (_ROOT_COPIES * root_rows + _SQUARE_COPIES * width) * width, np.float64, remedy)
+    check_memory(job, 2 * n * width + _SQUARE_COPIES * min(n, width) ** 2, np.float64, remedy, y)
 
 
-@jit("layouts")
-def _build(
-    columns: Columns, origins: dict[str, Array], weights: Weights, layouts: tuple[Layout, ...]
-) -> tuple[Design, Array]:
-    design = design_for(layouts, columns, origins, weights.values)
-    return design, design.matrix(columns, weights.values.dtype)
+@numpy_or_jit("layouts")
+def _built(columns: Columns, origins: dict[str, Array], w: Array, layouts: tuple[Layout, ...]) -> tuple[Design, Array]:
+    design = learn_design(layouts, columns, origins, w)
+    return design, design.matrix(columns, w.dtype)

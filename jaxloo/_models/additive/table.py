@@ -1,26 +1,152 @@
-"""Columns of an array, a data frame or a dict."""
+"""The columns that the terms use, from an array, a data frame or a dict."""
 
-from collections.abc import Hashable, Mapping, Sized
+import functools
+import operator
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
 from numbers import Number
-from typing import Any, cast
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxloo._core.tree import is_concrete
-from jaxloo._inputs import as_frame, check_aligned, is_categorical, read_labels
+from jaxloo._contract.data import Data, observe
+from jaxloo._core.tree import Tree, is_concrete, static
+from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._inputs import (
+    Names,
+    as_frame,
+    check_aligned,
+    column_names,
+    index_digest,
+    is_categorical,
+    own,
+    read_labels,
+    read_response,
+)
+from jaxloo._inputs.axis import Axis, read_covariate
+from jaxloo._inputs.float32 import check_not_flattened
 from jaxloo._inputs.frames import as_series
+from jaxloo._models.additive.protocol import Column, Levels, Term
+
+RawColumns: TypeAlias = dict[Hashable, ArrayLike]
 
 
-def read_table(name: str, data: Any) -> dict[Hashable, Any]:
+def key(column: Column) -> str:
+    """Names and positions alike, in a form that sorts."""
+    return repr(column)
+
+
+class Columns(Tree):
+    """Numbers measured along their axes, and factors coded, each under its `key`."""
+
+    numbers: dict[str, Array]
+    codes: dict[str, Array]
+
+    def __len__(self) -> int:
+        return len(jax.tree.leaves(self)[0])
+
+    def used_by(self, term: Term) -> "Columns":
+        numbers = {key(column): self.numbers[key(column)] for column in term.numeric}
+        return Columns(numbers=numbers, codes={key(column): self.codes[key(column)] for column in term.categorical})
+
+
+class Table(Tree):
+    """The rows that a model was fitted on, and how to read more like them."""
+
+    rows: Columns
+    incomplete: Numbers | None  # as in `Data`
+    axes: dict[str, Axis]
+    factors: tuple[tuple[Column, Levels], ...] = static()
+    names: Names = static()  # the frame's, if the data was one
+
+    @property
+    def levels(self) -> dict[Column, Levels]:
+        return dict(self.factors)
+
+    def read(self, new: ArrayLike, terms: Sequence[Term]) -> Columns:
+        """These terms' columns of new data, which may be just the values if they have one."""
+        numeric, categorical = _columns_used(terms)
+        used, frame = list(dict.fromkeys(numeric + categorical)), as_frame(new)
+        if len(used) == 1 and frame is None and not isinstance(new, Mapping) and np.ndim(new) == 1:
+            raw: RawColumns = {used[0]: new}
+        else:
+            raw = read_table("new", new)
+            if self.names is not None and frame is not None:  # a position means the column that stood there
+                stood = {c: c if c in self.names else self.names[c] for c in used}  # type: ignore[call-overload]
+                raw = _select("new", raw, list(stood.values()))
+                raw = {c: raw[stood[c]] for c in used}
+        raw = _select("new", raw, used)
+        return Columns(
+            numbers={key(c): self.axes[key(c)].measure(f"Column {c!r}", raw[c]) for c in numeric},
+            codes={key(c): _read_factor(c, raw[c], self.levels[c])[1] for c in categorical},  # type: ignore[misc]
+        )
+
+    def grid(self, column: Column, points: int) -> np.ndarray:
+        """Even steps over a numeric column's range, in its own units."""
+        x = np.asarray(self.rows.numbers[key(column)], float)
+        return self.axes[key(column)].values_at(np.linspace(x.min(), x.max(), points))
+
+
+def read_data(
+    data: ArrayLike, y: ArrayLike, weights: ArrayLike, listed: list[Term], implied: list[Term]
+) -> tuple[Table, Data]:
+    """Check the terms' columns, y and the weights, and put them in one float type."""
+    terms = listed + implied
+    numeric, categorical = _columns_used(terms)
+    raw = _select("data", read_table("data", data), numeric + categorical)
+    arguments = {**{f"column {c!r}": values for c, values in raw.items()}, "y": y, "weights": weights}
+    check_aligned(arguments)
+    given = read_response(y, weights, len(next(iter(raw.values()))))
+    given = given._replace(index_digest=index_digest(*arguments.values()))
+
+    numbers = {key(c): read_covariate(f"Column {c!r}", raw[c], given.weights) for c in numeric}
+    levels, codes = {c: own_levels for term in terms for c, own_levels in term.listed_levels.items()}, {}
+    for c in categorical:
+        levels[c], codes[key(c)] = _read_factor(c, raw[c], levels.get(c), given.weights)
+    for c in _columns_used(implied)[1]:
+        _check_not_measured(c, raw[c], levels[c])
+    for c in _columns_used([term for term in terms if term.needs_range])[0]:
+        _check_range(c, numbers[key(c)].distances, given.weights)
+
+    incomplete = None
+    if given.weights is not None:
+        incomplete = _any_of([*(x.incomplete for x in numbers.values()), *(code < 0 for code in codes.values())])
+        codes = {name: code.clip(0) for name, code in codes.items()}
+    observed = observe(given, *(x.given for x in numbers.values()), incomplete=incomplete, others=codes)
+    check_not_flattened({f"Column {name}": x.given for name, x in numbers.items()}, observed.weights)
+    distances = {name: own(x.distances, observed.dtype) for name, x in numbers.items()}
+    table = Table(
+        rows=Columns(numbers=distances, codes=codes),  # type: ignore[arg-type]
+        incomplete=incomplete,
+        axes={name: x.axis for name, x in numbers.items()},
+        factors=tuple(levels.items()),
+        names=column_names(data),
+    )
+    return table, observed
+
+
+def _columns_used(terms: Sequence[Term]) -> tuple[list[Column], list[Column]]:
+    """The numeric columns and the categorical ones, each once."""
+    numeric = dict.fromkeys(column for term in terms for column in term.numeric)
+    return list(numeric), list(dict.fromkeys(column for term in terms for column in term.categorical))
+
+
+def _any_of(masks: Iterable[Numbers | None]) -> Numbers | None:
+    """The union of masks, or None if it is known to be empty."""
+    possible = [mask for mask in masks if mask is not None and (not is_concrete(mask) or mask.any())]
+    return functools.reduce(operator.or_, possible) if possible else None
+
+
+def read_table(name: str, data: ArrayLike) -> RawColumns:
     """Each column under its name, and under its position unless that is a name too."""
     if isinstance(data, Mapping):
         return dict(data)
     if as_series(data) is not None:
         return {0: data}
     if (frame := as_frame(data)) is not None:
-        columns: dict[Hashable, Any] = {series.name: series.to_native() for series in frame.iter_columns()}
+        columns: RawColumns = {series.name: series.to_native() for series in frame.iter_columns()}
         return {**dict(enumerate(columns.values())), **columns}
     array = data if isinstance(data, jax.Array | np.ndarray) else np.array(data, dtype=object)
     array = np.asarray(array) if is_concrete(array) and not np.ma.isMaskedArray(array) else array
@@ -29,11 +155,11 @@ def read_table(name: str, data: Any) -> dict[Hashable, Any]:
     return dict(enumerate([array] if array.ndim == 1 else array.T))
 
 
-def select_columns(name: str, table: dict[Hashable, Any], columns: list[Hashable]) -> dict[Hashable, Any]:
+def _select(name: str, table: RawColumns, columns: Sequence[Hashable]) -> RawColumns:
     """These columns, which must have the same rows."""
     for column in columns:
         if column not in table:
-            known: list[Any] = [key for key in table if isinstance(key, str)] or list(table)
+            known: list[Hashable] = [label for label in table if isinstance(label, str)] or list(table)
             raise ValueError(f"{name} has no column {column!r}; its columns are {known}.")
         if not isinstance(table[column], Sized) or getattr(table[column], "ndim", 1) == 0:
             raise ValueError(f"Column {column!r} of {name} must have shape (rows,), but is {table[column]!r}.")
@@ -43,9 +169,9 @@ def select_columns(name: str, table: dict[Hashable, Any], columns: list[Hashable
     return {column: table[column] for column in columns}
 
 
-def read_factor(
-    column: Hashable, values: Any, levels: tuple[Any, ...] | None, weights: Any = None
-) -> tuple[tuple[Any, ...], Any]:
+def _read_factor(
+    column: Column, values: ArrayLike, levels: Levels | None, weights: Numbers | None = None
+) -> tuple[Levels, Numbers]:
     """The levels, by default those in the data, and each value's position among them.
 
     That is −1 for a value that is missing, where `read_labels` allows it, or is traced and not a level.
@@ -55,8 +181,8 @@ def read_factor(
             raise TypeError(
                 f"Column {column!r} is traced, so its levels are unknown; list factor({column!r}, levels=...)."
             )
-        matches = values[:, None] == jnp.asarray(levels, values.dtype)
-        return levels, jnp.where(jnp.any(matches, axis=1), jnp.argmax(matches, axis=1), -1)
+        matches = values[:, None] == jnp.asarray(levels, values.dtype)[None]
+        return levels, jnp.where(jnp.any(matches, axis=1), jnp.argmax(matches, axis=1), -1).astype(np.int32)
     seen, codes = read_labels(f"Column {column!r}", values, len(values), weights)
     if levels is None:
         return tuple(seen.tolist()), codes
@@ -68,7 +194,7 @@ def read_factor(
     return levels, np.array([*(places[level] for level in seen.tolist()), -1], np.int32)[codes]
 
 
-def check_not_measured(column: Hashable, values: Any, levels: tuple[Any, ...]) -> None:
+def _check_not_measured(column: Column, values: ArrayLike, levels: Levels) -> None:
     """Refuse `by=` on fractions, or on numbers or times that mostly occur once, unless they are categories."""
     if is_categorical(values) or any(isinstance(level, str | bytes) for level in levels):
         return
@@ -78,3 +204,8 @@ def check_not_measured(column: Hashable, values: Any, levels: tuple[Any, ...]) -
             f"by={column!r} would fit a curve for each of {len(levels)} values of what looks like a measurement. "
             f"For an interaction, use tensor. If they are the levels of a factor, list factor({column!r}) too."
         )
+
+
+def _check_range(column: Column, x: Numbers, weights: Numbers | None) -> None:
+    if is_concrete((x, weights)) and np.ptp(x if weights is None else x[np.asarray(weights) > 0]) == 0:
+        raise ValueError(f"Column {column!r} has only one distinct value, and a spline needs two; drop the term.")

@@ -1,31 +1,40 @@
-"""From a design matrix and its penalties to a basis and an engine.
+"""From a design matrix and its penalties to a basis and an engine. This module chooses the route.
 
-Each stage is compiled alone. On concrete data a careful route is then compiled only if it is needed.
+    data                              draft                           refinement, where the draft needs it
+    p ≥ n and one ridge penalty       `wide.by_eigh`                  `wide.by_rotated_rows`, and if that fails, QR
+    anything else                     QR, by `orthonormalise`         1 − h again, in rows of high leverage
+
+Concrete float32 data is never refined: if the fastest route is not enough, it is factorised in float64.
+Small concrete data runs in NumPy. Otherwise each stage is compiled alone, so that on concrete data a careful
+route is compiled only if it is needed.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import cast, eps, jit
-from jaxloo._core.tree import Tree
+from jaxloo._core.precision import cast, eps, numpy_or_jit
+from jaxloo._core.tree import Tree, namespace
+from jaxloo._core.types import Numbers
 from jaxloo._inputs import check_memory
 from jaxloo._inputs.weights import Weights
-from jaxloo._linalg.arithmetic import norms
+from jaxloo._linalg.arithmetic import mask_matrix, norms
 from jaxloo._linalg.host import stage
 from jaxloo._linalg.products import times
-from jaxloo._linalg.svd import finished, svd_by_eigh
+from jaxloo._linalg.svd import Svd, finished, svd_by_eigh
 from jaxloo._models.dense import wide
 from jaxloo._models.dense.basis import Basis, spanned_by, with_exact_outside
 from jaxloo._models.dense.engine import Engine
-from jaxloo._models.dense.orthonormal import Centre, Orthonormal, fast_qr, orthonormalise
+from jaxloo._models.dense.orthonormal import Centre, Orthonormal, Qr, fast_qr, orthonormalise
 from jaxloo._models.dense.penalties import Penalties
-from jaxloo._models.dense.reduced import reduced
+from jaxloo._models.dense.reduced import Reduced, reduced
 from jaxloo._models.dense.spectral import Spectral, spectral_from_svd
 from jaxloo._models.dense.standard_form import Coefficients, StandardForm, standard_form
+
+WORKING_COPIES = 3  # of X that a factorisation holds at once, beside X itself
 
 
 class Factorisation(Tree):
@@ -33,123 +42,152 @@ class Factorisation(Tree):
     engine: Engine
     coefficients: Coefficients
     centre: Centre
-    condition: Array | np.ndarray  # 1 if the fast route was accurate
-    free_condition: Array | np.ndarray  # the same for the unpenalised directions alone
-    noise: Array | np.ndarray  # as in `Orthonormal`
+    condition: Numbers  # 1 if the fast route was accurate
+    free_condition: Numbers  # the same for the unpenalised directions alone
+    noise: Numbers  # as in `Orthonormal`
 
 
-def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool, widen: bool = False) -> Factorisation:
-    """With `widen`, for concrete data, whatever the fast route cannot do in X's type is done in float64."""
-    found: Factorisation | None
-    if is_wide_ridge(X, penalties):
-        found, delicate, _ = rough_wide(X, weights, intercept)
-        found = None if widen and delicate else refine_wide(found, delicate, X, weights, penalties, intercept)
-    else:
-        found = _by_qr(X, weights, penalties, intercept, fast_only=widen)
-    if found is not None:
-        return found
-    check_memory("Factorising float32 X in float64", 3 * X.size, np.float64, "Use stream.", X)
-    return factorise(*cast((X, weights, penalties.replace(data_eps=eps(X))), jnp.float64), intercept)
+class Draft(NamedTuple):
+    """A factorisation that is usually final."""
+
+    factorisation: Factorisation
+    needs_refinement: Array  # whether some λ needs more
+    refined: Callable[[], Factorisation]  # one that serves every λ; it does no work unless that is needed
+    accurate_above: Array | float = np.inf  # a log λ, given only where refinement is expensive enough to put off
 
 
-def is_wide_ridge(X: Array, penalties: Penalties) -> bool:
+def factorise(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Draft:
+    if _is_wide_ridge(X, penalties):
+        return _by_wide_route(X, weights, penalties, intercept)
+    return _by_qr(X, weights, penalties, intercept)
+
+
+def factorise_float32(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Factorisation:
+    """For concrete data. The result is in float64 if the fastest route is not enough."""
+    if _is_wide_ridge(X, penalties):
+        if not (draft := _by_wide_route(X, weights, penalties, intercept)).needs_refinement:
+            return draft.factorisation
+        del draft  # it is as large as X
+    elif X.shape[1] <= len(X) and not (fast := fast_qr(X, weights.values, intercept)).ill_conditioned:
+        draft = _from_qr(Qr(fast.factors.centre, X, fast.factors), weights, penalties, intercept)
+        if not draft.needs_refinement:
+            return draft.factorisation
+        del draft
+    check_memory("Factorising float32 X in float64", WORKING_COPIES * X.size, np.float64, "Use stream.", X)
+    return factorise(*cast((X, weights, penalties.replace(data_eps=eps(X))), np.float64), intercept).refined()
+
+
+def _is_wide_ridge(X: Array, penalties: Penalties) -> bool:
     return X.shape[1] >= X.shape[0] and penalties.owners.count == 1 and penalties.penalised is None
 
 
-def rough_wide(X: Array, weights: Weights, intercept: bool) -> tuple[Factorisation, Array, Array]:
-    """Also whether it needs `refine_wide` for some λ, and a log λ above which it does not."""
-    centre, (basis, engine, delicate), least = wide.by_eigh(X, weights, intercept)
-    found = Factorisation(
+def _by_wide_route(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Draft:
+    first, centre, accurate_above = wide.by_eigh(X, weights, intercept)
+
+    def as_factorisation(step: wide.Wide) -> Factorisation:
+        one, noise = np.ones((), X.dtype), np.zeros(X.shape[1], X.dtype)
+        return Factorisation(
+            basis=step.basis,
+            engine=step.engine,
+            coefficients=Coefficients(),
+            centre=centre,
+            condition=one,
+            free_condition=one,
+            noise=noise,
+        )
+
+    def by_qr() -> Factorisation:
+        careful = _by_qr(X, weights, penalties, intercept).refined()
+        # Under a trace, every route's result must have one structure.
+        return careful.replace(engine=careful.engine.replace(mix=mask_matrix(careful.basis.active, X)))
+
+    def refined() -> Factorisation:
+        best = first
+        # Rotated rows show no rank below their own tolerance, so in float32 they could not tell where its floor is.
+        if len(X) >= wide.LEAST_ROTATED and X.dtype == np.float64:
+            best = repair_if(first.needs_refinement, lambda: wide.by_rotated_rows(first, weights, intercept), first)
+        return repair_if(best.needs_refinement, by_qr, as_factorisation(best))
+
+    accurate_above = accurate_above if len(X) >= wide.LARGE else np.inf
+    return Draft(as_factorisation(first), first.needs_refinement, refined, accurate_above)
+
+
+def _by_qr(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Draft:
+    qr = orthonormalise(X, weights.values, intercept, computed=penalties.penalised is not None)
+    return _from_qr(qr, weights, penalties, intercept)
+
+
+def _from_qr(qr: Qr, weights: Weights, penalties: Penalties, intercept: bool) -> Draft:
+    penalties = cast(penalties, qr.rows.dtype)
+    form, free_condition, svd, svd_unfinished = _small_problem(qr.factors, penalties)
+    if svd is not None:
+        svd = repair_if(svd_unfinished, lambda: finished(svd, form.active), svd)
+    (basis, high_leverage), engine = _assemble(qr.rows, weights, penalties, qr.factors, form, svd, intercept)
+    result = Factorisation(
         basis=basis,
         engine=engine,
-        coefficients=Coefficients(),
-        centre=centre,
-        condition=np.ones((), X.dtype),
-        free_condition=np.ones((), X.dtype),
-        noise=np.zeros(X.shape[1], X.dtype),
-    )
-    return found, delicate, least
-
-
-def refine_wide(
-    found: Factorisation, delicate: Array, X: Array, weights: Weights, penalties: Penalties, intercept: bool
-) -> Factorisation:
-    # Rotated rows show no rank below their own tolerance, so in float32 they could not tell where its floor is.
-    if len(X) >= wide.LEAST_TURNED and X.dtype == np.float64:
-        assert isinstance(found.engine, Spectral)
-        rough = found.basis, found.engine, delicate
-        basis, engine, delicate = repair_if(delicate, lambda: wide.by_turned_rows(rough, weights, intercept), rough)
-        found = found.replace(basis=basis, engine=engine)
-    return repair_if(delicate, lambda: _as_wide(_by_qr(X, weights, penalties, intercept)), found)
-
-
-def _by_qr(
-    X: Array, weights: Weights, penalties: Penalties, intercept: bool, fast_only: bool = False
-) -> Factorisation | None:
-    if fast_only and (X.shape[1] > X.shape[0] or fast_qr(X, weights.values, intercept).ill_conditioned):
-        return None
-    orthonormal = orthonormalise(X, weights.values, intercept, computed=penalties.penalised is not None)
-    (centre, rows, qr), penalties = orthonormal, cast(penalties, X.dtype)
-    form, svd, graded, free_condition = _small_problem(qr, penalties)
-    if svd is not None:
-        svd = repair_if(graded, lambda: finished(svd, form.active), svd)
-    basis, engine, delicate = _assemble(rows, weights, penalties, qr, form, svd, intercept)
-    if fast_only and delicate:
-        return None
-    return Factorisation(
-        basis=with_exact_outside(basis, delicate, weights),
-        engine=engine,
         coefficients=form.coefficients,
-        centre=centre,
-        condition=qr.condition,
+        centre=qr.centre,
+        condition=qr.factors.condition,
         free_condition=free_condition,
-        noise=qr.noise,
+        noise=qr.factors.noise,
     )
+    return Draft(result, high_leverage, lambda: result.replace(basis=with_exact_outside(basis, high_leverage, weights)))
 
 
-@jit()
-def _small_problem(qr: Orthonormal, penalties: Penalties) -> tuple[StandardForm, Any, Any, Array]:
-    form = standard_form(qr, penalties)
-    free = jnp.zeros_like(qr.R.T[:, :0]) if form.coefficients.free is None else form.coefficients.free
-    free_condition = jnp.minimum(qr.condition, norms((norms(qr.R, 0)[:, None] * free).ravel(), 0))
+class _SmallProblem(NamedTuple):
+    """All that can be done without the rows."""
+
+    form: StandardForm
+    free_condition: Array
+    svd: Svd | None = None  # of `form.R`. Several penalties have no use for one.
+    svd_unfinished: Array | None = None
+
+
+@numpy_or_jit()
+def _small_problem(qr: Orthonormal, penalties: Penalties) -> _SmallProblem:
+    xp, form = namespace(qr.R), standard_form(qr, penalties)
+    free_condition = xp.zeros((), qr.R.dtype)
+    if form.coefficients.free is not None:
+        free_condition = xp.minimum(qr.condition, norms((norms(qr.R, 0)[:, None] * form.coefficients.free).ravel(), 0))
     if penalties.owners.count > 1 and form.R.size:
-        return form, None, None, free_condition
+        return _SmallProblem(form, free_condition)
     svd, accurate = svd_by_eigh(form.R, form.active)
-    return form, svd, ~accurate & jnp.all(jnp.isfinite(form.R)), free_condition
+    return _SmallProblem(form, free_condition, svd, ~accurate & xp.isfinite(form.R).all())
 
 
 @stage("intercept")
 def _assemble(
-    rows: Array, weights: Weights, penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Any, intercept: bool
-) -> tuple[Basis, Engine, Array]:
-    engine, to_penalised, active = _engine(penalties, qr, form, svd)
+    rows: Array,
+    weights: Weights,
+    penalties: Penalties,
+    qr: Orthonormal,
+    form: StandardForm,
+    svd: Svd | None,
+    intercept: bool,
+) -> tuple[tuple[Basis, Array], Engine]:
+    """The result of `spanned_by`, and the engine."""
+    engine, to_penalised = _engine(penalties, qr, form, svd)
     free, penalised = times(rows, qr.centre, form.to_free, to_penalised)
-    basis, delicate = spanned_by(free, penalised, active, form.free_df, weights, intercept)
-    return basis, engine, delicate
+    return spanned_by(free, penalised, engine.active, form.free_df, weights, intercept), engine
 
 
-@jit()
-def _engine(penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Any) -> tuple[Engine, Array, Array]:
-    """The engine, the map from the centred rows to its basis, and which of those columns are active."""
+@numpy_or_jit()
+def _engine(
+    penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Svd | None
+) -> tuple[Spectral | Reduced, Array]:
+    """The engine, and the map from the centred rows to its basis."""
     if svd is None:
-        return _many_penalties(qr, form, penalties), form.to_penalised, form.active
-    one, rotation = spectral_from_svd(form.R, form.active, svd)
-    ends = {name: jnp.repeat(getattr(one, name), penalties.owners.count) for name in ("low", "high")}
-    return one.replace(**ends), form.to_penalised @ rotation, one.active
+        return _many_penalties(qr, form, penalties), form.to_penalised
+    engine, rotation = spectral_from_svd(form.R, form.active, svd)
+    if (count := penalties.owners.count) > 1:  # several penalties, with nothing to penalise
+        engine = engine.replace(low=engine.low.repeat(count), high=engine.high.repeat(count))
+    return engine, form.to_penalised @ rotation
 
 
-def _many_penalties(qr: Orthonormal, form: StandardForm, penalties: Penalties) -> Engine:
+def _many_penalties(qr: Orthonormal, form: StandardForm, penalties: Penalties) -> Reduced:
     separate = penalties.overlap is None
-    reach = norms(form.R if separate or penalties.inverse_roots is None else qr.R @ penalties.inverse_roots.T, 0)
-    resistance = norms(qr.right_inverse if penalties.roots is None else penalties.roots @ qr.right_inverse, 1)
+    sizes = norms(form.R if separate or penalties.inverse_roots is None else qr.R @ penalties.inverse_roots.T, 0)
+    inverse_sizes = norms(qr.right_inverse if penalties.roots is None else penalties.roots @ qr.right_inverse, 1)
     dual = separate and form.R.shape[1] > form.R.shape[0]
-    return reduced(form.R, form.active, penalties.owners, penalties.overlap, reach, resistance, qr.condition, dual)
-
-
-def _as_wide(found: Factorisation | None) -> Factorisation:
-    """Give the careful route's result the structure of the fast route's."""
-    assert found is not None
-    active = found.basis.active
-    return found.replace(
-        engine=found.engine.replace(mix=lax.convert_element_type(jnp.diag(active), found.condition.dtype))
-    )
+    return reduced(form.R, form.active, penalties.owners, penalties.overlap, sizes, inverse_sizes, qr.condition, dual)

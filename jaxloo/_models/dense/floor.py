@@ -1,12 +1,13 @@
 """The least λ that a dense smoother can serve in its float type."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxloo._core.precision import USE_FLOAT64
-from jaxloo._core.tree import Tree, is_concrete, static
+from jaxloo._core.control import segment_reduce
+from jaxloo._core.precision import USE_FLOAT64, numpy_or_jit
+from jaxloo._core.tree import Tree, is_concrete, namespace, static
+from jaxloo._core.types import Numbers
 from jaxloo._linalg.arithmetic import divide, squares
 from jaxloo._models.dense.penalties import Penalties
 
@@ -15,9 +16,7 @@ _SLACK = 1e-3  # in log λ, so that a search can stand on the floor whatever its
 
 class Floor(Tree):
     log_lam: Array  # (k,)
-    serves_zero: (
-        Array | np.ndarray | np.bool_
-    )  # whether the rank is so clear that λ = 0 has an answer, although a tiny λ has none
+    serves_zero: Numbers | np.bool_  # whether the rank is so clear that λ = 0 has an answer, though a tiny λ has none
     strict: bool = static(default=True)  # whether lower λ are refused, or only left out of searches
 
     def admits(self, log_lam: Array) -> Array:
@@ -31,9 +30,11 @@ class Floor(Tree):
             )
 
 
+@numpy_or_jit()
 def hiding(noise: Array, penalties: Penalties) -> Array:
     """The log λ, (k,), that outweigh `noise` in the columns of X, wherever the penalties act."""
-    scale = jnp.max(noise)
+    xp, scale, roots = namespace(noise), noise.max(), penalties.inverse_roots
     unit = divide(noise, scale)
-    each = unit**2 if penalties.inverse_roots is None else squares(penalties.inverse_roots * unit, 1)
-    return jnp.log(jax.ops.segment_sum(each, penalties.owners.labels, penalties.owners.count)) + 2 * jnp.log(scale)
+    each = unit**2 if roots is None else squares(roots * unit.astype(roots.dtype)[None], 1)
+    totals = segment_reduce("add", each, penalties.owners.labels, penalties.owners.count)
+    return xp.log(totals).astype(noise.dtype) + 2 * xp.log(scale)

@@ -1,36 +1,39 @@
 """A regression does no more work than the λ asked for need. It passes through up to three forms:
 
 Regression     the data alone, which serves one λ at a time directly
-Provisional    large wide data, decomposed only well enough for λ above some floor
-Projected      decomposed for every λ
+Provisional    a draft of the factorisation, which serves λ above some floor; large wide data only
+Projected      factorised for every λ
+
+`factorise` says how a factorisation is made. This module says when, and what float32 can be trusted with.
 """
 
 import dataclasses
 import functools
 import math
-from typing import Any, Self
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import in_chunks_under_vmap
-from jaxloo._core.control import repair_if
-from jaxloo._core.precision import cast, jit, prepare
-from jaxloo._core.tree import is_concrete, static
+from jaxloo._core.control import repair_if, stop_gradient
+from jaxloo._core.precision import cast, numpy_or_jit, prepare
+from jaxloo._core.tree import is_concrete, namespace, static
+from jaxloo._core.types import Numbers
 from jaxloo._inputs import Names
 from jaxloo._inputs.float32 import check_not_flattened, narrowing_noise
 from jaxloo._inputs.sentinels import plainly_holds_sentinel
 from jaxloo._inputs.weights import Weights
-from jaxloo._models.dense import wide
+from jaxloo._linalg.tolerances import FLOAT32_CONDITION_LIMIT
 from jaxloo._models.dense.basis import Projection
 from jaxloo._models.dense.direct import DirectHat, direct_centre
-from jaxloo._models.dense.factorise import Factorisation, factorise, is_wide_ridge, refine_wide, rough_wide
+from jaxloo._models.dense.factorise import WORKING_COPIES, Factorisation, factorise, factorise_float32
 from jaxloo._models.dense.floor import Floor, hiding
 from jaxloo._models.dense.linear import Linear, LinearPredictor
-from jaxloo._models.dense.orthonormal import FLOAT32_CONDITION_LIMIT
 from jaxloo._models.dense.penalties import Blocks, Penalties
 from jaxloo._models.dense.projected import Projected, is_dominated, may_be_dominated
 
@@ -43,11 +46,11 @@ class Regression(Smoother):
     X: Array
     penalties: Penalties
     blocks: tuple[Blocks, ...]
-    supports: tuple[Any, Any]
+    supports: tuple[Numbers, Numbers]
     intercept: bool = static()
     names: Names = static()
 
-    def prepared(self, log_lams: Any = None, direct: bool = False) -> Smoother:
+    def prepared(self, log_lams: Numbers | None = None, direct: bool = False) -> Smoother:
         # At λ = 0 the rank must be decided.
         if direct and not (is_concrete(log_lams) and np.isneginf(log_lams).any()):
             return self
@@ -71,22 +74,35 @@ class Regression(Smoother):
         return LinearPredictor(centre=centre, column_names=self.names, made_in_float64=False)
 
 
+class Refinement(NamedTuple):
+    needed_below: float  # a log λ
+    make: Callable[[], Projected]
+
+
 class Provisional(Projected):
     """It is refined when a lower λ is asked for, or when JAX takes it apart and so could ask for any."""
 
-    refinement: Any = static()  # log λ below which it is needed, and a function that makes it; or None
+    refinement: Refinement | None = static()  # None once the fields are the refined ones
 
-    def prepared(self, log_lams: Any = None, direct: bool = False) -> Smoother:
-        known = self.refinement and log_lams is not None and is_concrete(log_lams) and log_lams.size
-        return self._rough if known and np.min(log_lams) >= self.refinement[0] else self._refined
+    def prepared(self, log_lams: Numbers | None = None, direct: bool = False) -> Smoother:
+        if self.refinement is None or log_lams is None or not is_concrete(log_lams) or not log_lams.size:
+            return self._refined
+        return self._unrefined if np.min(log_lams) >= self.refinement.needed_below else self._refined
 
     @property
-    def _rough(self) -> Projected:
+    def _unrefined(self) -> Projected:
         return Projected(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Projected)})
 
     @functools.cached_property
     def _refined(self) -> Projected:
-        return self.refinement[1](self._rough) if self.refinement else self._rough
+        if self.refinement is None:
+            return self._unrefined
+        better = self.refinement.make()
+        # The other fields may have been replaced since the draft was made.
+        response = self.response.replace(summary=better.response.summary)
+        return self._unrefined.replace(
+            basis=better.basis, engine=better.engine, response=response, refits_rows=better.refits_rows
+        )
 
     def tree_flatten(self) -> tuple[tuple[Projected], None]:
         return (self._refined,), None
@@ -95,33 +111,25 @@ class Provisional(Projected):
     def tree_unflatten(cls, _: None, children: tuple[Projected]) -> Self:
         return cls(**vars(children[0]), refinement=None)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self._refined.__getstate__(), "refinement": None}
 
 
 def factorised(data: Regression) -> Projected:
-    X, weights, penalties, intercept = data.X, data.weights, data.penalties, data.intercept
-    if not is_concrete((X, weights, penalties)):
-        return _projected(data, *prepare(_under_a_trace, X, weights, penalties, intercept=intercept))
-    if X.dtype == np.float32:
+    problem, intercept = (data.X, data.weights, data.penalties), data.intercept
+    if not is_concrete(problem):
+        return _projected(data, *prepare(_under_a_trace, *problem, intercept=intercept))
+    if data.X.dtype == np.float32:
         floor = _narrowing_floor(data)
-        return _projected(data, prepare(factorise, X, weights, penalties, intercept=intercept, widen=True), floor)
-    if not (is_wide_ridge(X, penalties) and len(X) >= wide.LARGE and is_concrete(data)):
-        return _projected(data, prepare(factorise, X, weights, penalties, intercept=intercept))
+        return _projected(data, prepare(factorise_float32, *problem, intercept=intercept), floor)
 
-    found, delicate, least = prepare(rough_wide, X, weights, intercept=intercept)
-    rough = _projected(data, found)
-    if not delicate:
-        return rough
-
-    def refine(rough: Projected) -> Projected:
-        better = _projected(data, prepare(refine_wide, found, delicate, X, weights, penalties, intercept=intercept))
-        response = rough.response.replace(summary=better.response.summary)
-        return rough.replace(
-            basis=better.basis, engine=better.engine, response=response, refits_rows=better.refits_rows
-        )
-
-    return Provisional(**vars(rough), refinement=(float(least), refine)) if math.isfinite(least) else refine(rough)
+    draft = prepare(factorise, *problem, intercept=intercept)
+    if not draft.needs_refinement:
+        return _projected(data, draft.factorisation)
+    refinement = Refinement(float(draft.accurate_above), lambda: _projected(data, prepare(draft.refined)))
+    if math.isfinite(refinement.needed_below) and is_concrete(data):
+        return Provisional(**vars(_projected(data, draft.factorisation)), refinement=refinement)
+    return refinement.make()
 
 
 def _narrowing_floor(data: Regression) -> Floor | None:
@@ -130,43 +138,47 @@ def _narrowing_floor(data: Regression) -> Floor | None:
     if not noise.any():
         return None
     check_not_flattened({"X": data.X}, data.weights, data.names, excused=~fatal & (data.penalty_shape is not None))
-    return Floor(log_lam=prepare(hiding, noise, data.penalties).astype(np.float32), serves_zero=np.False_)
+    return Floor(log_lam=prepare(hiding, noise, data.penalties), serves_zero=np.False_)
 
 
-@jit()
+@numpy_or_jit()
 def _narrowing(X: Array, weights: Weights, penalties: Penalties) -> tuple[Array, Array]:
+    """For each column, the √λ that would hide what narrowing to float32 did to it, and whether no useful λ would."""
     noise, overwhelming = narrowing_noise(X, weights)
-    unpenalised = False if penalties.free is None else jnp.any(penalties.free != 0, axis=1)
+    unpenalised = False if penalties.free is None else (penalties.free != 0).any(axis=1)
     return noise, overwhelming | (unpenalised & (noise > 0))
 
 
 def _under_a_trace(
     X: Array, weights: Weights, penalties: Penalties, intercept: bool
 ) -> tuple[Factorisation, Floor | None]:
-    X, weights = lax.stop_gradient((X, weights))
-    found = in_chunks_under_vmap(lambda: factorise(X, weights, penalties, intercept), 4 * X.size)
+    """A trace can neither raise an error nor widen float32, so what it cannot serve gives NaN."""
+    X, weights = stop_gradient((X, weights))
+    footprint = (1 + WORKING_COPIES) * X.size
+    result = in_chunks_under_vmap(lambda: factorise(X, weights, penalties, intercept).refined(), footprint)
     if X.dtype == np.float64:
         # Whole rows of a sentinel leave the other rows below rounding, so that X seems to have lost rank.
-        spoilt = repair_if(
-            jnp.any(found.noise > 0), lambda: plainly_holds_sentinel(X, weights.counted), jnp.array(False)
-        )
-        return found.replace(centre=found.centre.replace(offset=jnp.where(spoilt, jnp.nan, found.centre.offset))), None
+        has_weak_directions = jnp.any(result.noise > 0)
+        spoilt = repair_if(has_weak_directions, lambda: plainly_holds_sentinel(X, weights.counted), jnp.array(False))
+        centre = result.centre.replace(offset=jnp.where(spoilt, jnp.nan, result.centre.offset))
+        return result.replace(centre=centre), None
     narrowing, fatal = _narrowing(X, weights, penalties)
     # No penalty can hide rounding in an unpenalised direction.
-    fatal = jnp.any(fatal) | (found.free_condition > FLOAT32_CONDITION_LIMIT)
-    floor = hiding(jnp.hypot(narrowing, _WEAK_MARGIN * found.noise), penalties)
-    clear = (found.condition <= FLOAT32_CONDITION_LIMIT) & jnp.all(narrowing == 0)
-    return found, Floor(log_lam=jnp.where(fatal, jnp.nan, floor), serves_zero=clear & ~fatal)
+    fatal = jnp.any(fatal) | (result.free_condition > FLOAT32_CONDITION_LIMIT)
+    floor = hiding(jnp.hypot(narrowing, _WEAK_MARGIN * result.noise), penalties)
+    clear = (result.condition <= FLOAT32_CONDITION_LIMIT) & jnp.all(narrowing == 0)
+    return result, Floor(log_lam=jnp.where(fatal, jnp.nan, floor), serves_zero=clear & ~fatal)
 
 
-def _projected(data: Regression, found: Factorisation, floor: Floor | None = None) -> Projected:
-    y, penalties = data.response.y, data.penalties
+def _projected(data: Regression, factors: Factorisation, floor: Floor | None = None) -> Projected:
+    penalties, weights = data.penalties, data.weights
     checks = data.valid, penalties.valid
-    summary, valid, suspect = prepare(_respond, y, data.weights, found, checks, intercept=data.intercept)
+    summary, valid, suspect = prepare(_respond, data.response.y, weights, factors, checks, intercept=data.intercept)
     # Refits are slow to compile, so a traced smoother does without, and gives NaN where it would need them.
-    dominated = is_concrete(suspect) and suspect and prepare(is_dominated, found.basis, found.engine, data.weights)
-    if data.X.dtype == np.float32 and found.condition.dtype != np.float32:
-        found, summary = (prepare(cast, part, dtype=np.float32) for part in (found, summary))
+    dominated = is_concrete(suspect) and suspect and prepare(is_dominated, factors.basis, factors.engine, weights)
+    if data.X.dtype == np.float32 and factors.condition.dtype != np.float32:
+        with np.errstate(over="ignore"):
+            factors, summary = (prepare(cast, part, dtype=np.float32) for part in (factors, summary))
     model = Linear(
         made_in_float64=data.X.dtype == np.float64,
         supports=data.supports,
@@ -174,16 +186,16 @@ def _projected(data: Regression, found: Factorisation, floor: Floor | None = Non
         blocks=data.blocks,
         owners=penalties.owners.labels,
         overlap=penalties.overlap,
-        centre=found.centre,
-        coefficients=found.coefficients,
+        centre=factors.centre,
+        coefficients=factors.coefficients,
         names=data.names,
     )
     return Projected(
         **vars(data.data.with_summary(summary, valid)),
         penalty_shape=data.penalty_shape,
         penalty_names=data.penalty_names,
-        basis=found.basis,
-        engine=found.engine,
+        basis=factors.basis,
+        engine=factors.engine,
         model=model,
         floor=floor,
         refits_rows=bool(dominated),
@@ -191,13 +203,16 @@ def _projected(data: Regression, found: Factorisation, floor: Floor | None = Non
     )
 
 
-@jit("intercept")
+class _Responded(NamedTuple):
+    summary: Projection
+    valid: Array
+    may_be_dominated: Array
+
+
+@numpy_or_jit("intercept")
 def _respond(
-    y: Array, weights: Weights, found: Factorisation, checks: tuple[Array, Array], intercept: bool
-) -> tuple[Projection, Array, Array]:
-    constant = cast(lax.stop_gradient((y, weights)), found.condition.dtype)
-    summary = found.basis.project(*constant, intercept).summary
-    valid = (
-        checks[0] & checks[1] & jnp.all(jnp.isfinite(found.basis.outside)) & jnp.all(jnp.isfinite(found.centre.offset))
-    )
-    return summary, valid, may_be_dominated(found.basis, found.engine)
+    y: Array, weights: Weights, factors: Factorisation, checks: tuple[Array, Array], intercept: bool
+) -> _Responded:
+    basis, constant = factors.basis, cast(stop_gradient((y, weights)), factors.condition.dtype)
+    valid = checks[0] & checks[1] & namespace(y).isfinite(basis.outside).all() & factors.centre.finite
+    return _Responded(basis.project(*constant, intercept).summary, valid, may_be_dominated(basis, factors.engine))

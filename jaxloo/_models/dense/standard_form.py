@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxloo._core.precision import eps
-from jaxloo._core.tree import Tree
+from jaxloo._core.tree import Tree, namespace
 from jaxloo._linalg import lapack
-from jaxloo._linalg.arithmetic import divide, norms, squares
+from jaxloo._linalg.arithmetic import divide, mask_matrix, masked, norms, squares
 from jaxloo._linalg.factorisations import graded_basis
-from jaxloo._models.dense.orthonormal import RANK_ULPS, Orthonormal, is_rounding
+from jaxloo._linalg.tolerances import RANK_ULPS, TOLERANCE_DIGITS
+from jaxloo._models.dense.orthonormal import Orthonormal, is_rounding
 from jaxloo._models.dense.penalties import Penalties
 
 
@@ -46,12 +46,13 @@ class StandardForm(Tree):
 
 
 def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
+    xp = namespace(qr.R)
     R = qr.R if penalties.penalised is None else qr.R @ penalties.penalised
     if penalties.free is None or penalties.uncertainty is None or not penalties.free.size:
         return StandardForm(
             to_free=qr.to_basis[:, :0],
             to_penalised=qr.to_basis,
-            free_df=jnp.zeros((), int),
+            free_df=xp.zeros((), int),
             R=R,
             active=qr.active,
             coefficients=Coefficients(penalised=penalties.penalised),
@@ -61,27 +62,27 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
     size = norms(norms(qr.R, 0)[:, None] * penalties.free, 0)
     # A free direction counts only if X moves along it by more than the error in the direction itself.
     # Otherwise the constant in a B-spline basis would pass for a second intercept.
-    noise = RANK_ULPS * jnp.maximum(eps(R) * penalties.uncertainty, rounding)
-    ceiling = RANK_ULPS * rounding ** (2 / 3)
-    unit = jnp.maximum(noise, ceiling)
-    directions = divide(penalties.free, unit * size)
+    noise = RANK_ULPS * xp.maximum(eps(R) * penalties.uncertainty, rounding)
+    ceiling = RANK_ULPS * rounding**TOLERANCE_DIGITS
+    unit = xp.maximum(noise, ceiling)
+    directions = divide(penalties.free, (unit * size)[None])
     M = qr.R @ directions
 
     # With [M; I]·T orthonormal, its top has M's left singular vectors, and the singular values s/√(1 + s²).
     # Squaring those loses nothing near s = 1, where the rank is decided.
-    stack, T, _ = graded_basis(jnp.concatenate([M, jnp.eye(M.shape[1], dtype=M.dtype)]))
+    stack, T, _ = graded_basis(xp.concatenate([M, xp.eye(M.shape[1], dtype=M.dtype)]))
     top = stack[: len(M)]
-    vectors = lapack.eigh(jnp.diag(~qr.active) - top @ top.T)[1] * qr.active[:, None]
+    vectors = masked(lapack.eigh(mask_matrix(~qr.active, top) - top @ top.T)[1], qr.active[:, None])
     u = vectors[:, : M.shape[1]]
     images = M.T @ u
     s = norms(images, 0)
     above_noise = s**2 > norms((noise / unit)[:, None] * images, 0)
-    counts = above_noise & ~is_rounding(jnp.where(above_noise, ceiling * s, 0), qr.evenness * ceiling, rounding)
-    seen = jnp.cumsum(~counts) == 0
-    u, free_df = u * seen, jnp.sum(seen)
+    counts = above_noise & ~is_rounding(xp.where(above_noise, ceiling * s, 0), qr.evenness * ceiling, rounding)
+    seen = xp.cumsum(~counts) == 0
+    u, free_df = masked(u, seen[None]), xp.sum(seen)
 
-    active = jnp.arange(len(R)) < jnp.sum(qr.active) - free_df
-    rest = jnp.roll(vectors, -free_df, axis=1) * active
+    active = xp.arange(len(R)) < xp.sum(qr.active) - free_df
+    rest = masked(xp.roll(vectors, -free_df, axis=1), active[None])
     coefficients = Coefficients(
         penalised=penalties.penalised, free=directions @ _least_norm(M, u, top.T @ u, T), coupling=u.T @ R
     )
@@ -97,7 +98,7 @@ def standard_form(qr: Orthonormal, penalties: Penalties) -> StandardForm:
 
 def _least_norm(M: Array, u: Array, right: Array, T: Array) -> Array:
     """M⁺u, for left singular vectors u, from the T that orthonormalises [M; I] and `right` = (MT)ᵀu."""
-    rough = T @ right
+    guess = T @ right
     # T is largest on M's null space, so its rounding must be filtered out there, and refined away elsewhere.
-    rough = divide(rough - T @ (T.T @ rough), squares(right, 0) ** 2)
-    return 2 * rough - rough @ (u.T @ (M @ rough))
+    guess = divide(guess - T @ (T.T @ guess), squares(right, 0)[None] ** 2)
+    return 2 * guess - guess @ (u.T @ (M @ guess))

@@ -1,113 +1,152 @@
-"""One ridge penalty on wide data, through n×n matrices.
+"""One ridge penalty on wide data, through n×n matrices. Below, X is centred, and W holds the weights.
 
-The eigenvectors U of XXᵀ serve every λ that outweighs the rounding in XXᵀ. For lower λ they still make the
-rows of UᵀWX nearly orthogonal, so that those can be squared safely and their Cholesky factor stands in for X.
+`by_eigh` decomposes XXᵀ = U·diag(s²)·Uᵀ. Squaring X blurs every s² below eps·‖X‖², so that serves only the λ that
+outweigh the blur. On well-conditioned data, every λ does.
+
+`by_rotated_rows` recovers the small s. However blurred, U makes the rows of UᵀWX nearly orthogonal, and squaring
+nearly orthogonal rows loses nothing. The Cholesky factor of their square is an n×n matrix with X's singular values,
+whose SVD is cheap. This fails for very uneven weights, or where the columns' scales hide the rank.
 """
 
-import jax.numpy as jnp
+import math
+from typing import NamedTuple
+
+import numpy as np
 from jax import Array
 
 from jaxloo._core.control import repair_if
-from jaxloo._core.precision import eps, jit
+from jaxloo._core.precision import eps, numpy_or_jit
+from jaxloo._core.tree import namespace
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg import lapack
-from jaxloo._linalg.arithmetic import divide, norms, squares
+from jaxloo._linalg.arithmetic import diagonal, divide, masked, norms, squares
 from jaxloo._linalg.factorisations import survives_squaring
 from jaxloo._linalg.host import stage
 from jaxloo._linalg.products import outer, outer_of_product
 from jaxloo._linalg.svd import refined
-from jaxloo._linalg.tolerances import tolerance
+from jaxloo._linalg.tolerances import RANK_ULPS, tolerance
 from jaxloo._models.dense.basis import Basis, spanned_by, with_exact_outside
-from jaxloo._models.dense.dual import decompose
-from jaxloo._models.dense.orthonormal import RANK_ULPS, Centre, centre_of
+from jaxloo._models.dense.dual import Spectrum, decompose
+from jaxloo._models.dense.orthonormal import Centre, centre_of
 from jaxloo._models.dense.spectral import Spectral, spectral, spectral_from_svd
 
-LEAST_TURNED = 128  # rows; with fewer, a QR factorisation is quick, and quicker to compile
+LEAST_ROTATED = 128  # rows; with fewer, a QR factorisation is quick, and quicker to compile than `by_rotated_rows`
 LARGE = 256  # rows; from here the careful routes cost real time
 _LARGE_BOUND = 1e-7  # on eps·‖XXᵀ‖/(λ + s²) for large data; measured errors in scores are a fiftieth of it or less
+_DEPENDENT_PIVOT = 1e3  # roundings; a smaller pivot marks a row that depends on the others, which `_are_null` judges
 
-Found = tuple[Basis, Spectral, Array]  # the last is whether some λ needs a more careful route
+
+class Wide(NamedTuple):
+    """A step's result. The engine's `right` holds the n×p rows that the coefficients are combined from."""
+
+    basis: Basis
+    engine: Spectral
+    needs_refinement: Array  # whether some λ needs the next step
+
+
+class FirstStep(NamedTuple):
+    wide: Wide
+    centre: Centre
+    accurate_above: Array  # a log λ, above which it needs no refinement
 
 
 @stage("intercept")
-def by_eigh(X: Array, weights: Weights, intercept: bool) -> tuple[Centre, Found, Array]:
-    """Also a log λ above which the result is accurate, whatever the spectrum."""
+def by_eigh(X: Array, weights: Weights, intercept: bool) -> FirstStep:
     centre = centre_of(X, weights.values, intercept)
     centred, kernel = outer(X, centre)
-    (basis, engine, delicate), least = _from_spectrum(decompose(kernel, weights, intercept), centre, weights, intercept)
-    return centre, (basis, engine.replace(right=centred), delicate), least
+    wide, accurate_above = _from_spectrum(decompose(kernel, weights, intercept), centre, weights, intercept)
+    return FirstStep(_with_rows(wide, centred), centre, accurate_above)
 
 
-@jit("intercept")
-def _from_spectrum(
-    spectrum: tuple[Array, Array, Array], centre: Centre, weights: Weights, intercept: bool
-) -> tuple[Found, Array]:
-    (s2, U, active), w = spectrum, weights.values
-    # Light rows feel the rounding of heavy ones.
-    evenness = jnp.sqrt(jnp.min(w, where=weights.counted, initial=jnp.inf) / jnp.max(w))
-    least = eps(s2) * s2[-1] / jnp.maximum(tolerance(s2), _LARGE_BOUND * evenness * (len(s2) >= LARGE))
-    accurate = jnp.all(~active | (least < s2))
-    s2 = jnp.maximum(s2, eps(s2) ** 2 * s2[-1])  # a direction that rounding has hidden still has a coefficient
-    basis, _ = spanned_by(U[:, :0], U, active, jnp.zeros((), int), weights, intercept)
-    mix = w[:, None] * U / jnp.where(active, s2, 1)
-    engine = spectral(jnp.log(s2), active, U[:, :0], mix).replace(defect=jnp.zeros_like(mix))
-    return (basis, engine, ~accurate & jnp.all(jnp.isfinite(centre.offset))), jnp.log(least)
+def _with_rows(wide: Wide, rows: Array) -> Wide:
+    """They are attached last, because a compiled function copies whatever it returns."""
+    return wide._replace(engine=wide.engine.replace(right=rows))
 
 
-def by_turned_rows(rough: Found, weights: Weights, intercept: bool) -> Found:
-    rows, (root, inverse, usable) = _turn(rough[1].right, rough[0], weights)
+@numpy_or_jit("intercept")
+def _from_spectrum(spectrum: Spectrum, centre: Centre, weights: Weights, intercept: bool) -> tuple[Wide, Array]:
+    xp, (s2, U, active), w = namespace(spectrum), spectrum, weights.values
+    allowed = tolerance(s2)
+    if len(s2) >= LARGE:
+        # Light rows feel the rounding of heavy ones.
+        evenness = xp.sqrt(w.min(where=weights.counted, initial=np.inf) / w.max())
+        allowed = xp.maximum(allowed, _LARGE_BOUND * evenness)
+    least_resolved = eps(s2) * s2[-1] / allowed  # of λ + s²
+    accurate = (~active | (least_resolved < s2)).all()
+    s2 = xp.maximum(s2, eps(s2) ** 2 * s2[-1])  # a direction that rounding has hidden still has a coefficient
+    basis, _ = spanned_by(U[:, :0], U, active, 0, weights, intercept)
+    mix = w[:, None] * U / xp.where(active, s2, 1)[None]
+    engine = spectral(xp.log(s2), active, U[:, :0], mix).replace(defect=xp.zeros_like(mix))
+    return Wide(basis, engine, ~accurate & centre.finite), xp.log(least_resolved)
 
-    def finish() -> Found:
-        (basis, engine, failed), delicate, dropped = _from_root(rough[0], root, inverse, weights, intercept)
-        failed = repair_if(jnp.any(dropped), lambda: failed | ~_are_null(dropped, rows, engine.log_s2), failed)
-        return with_exact_outside(basis, delicate, weights), engine.replace(right=rows), failed
 
-    return repair_if(usable, finish, rough)
+class _Root(NamedTuple):
+    """Of the square of the rotated rows."""
+
+    lower: Array  # L, with LLᵀ = the square
+    inverse: Array  # L⁻ᵀ
+    accurate: Array
+
+
+class _FromRoot(NamedTuple):
+    wide: Wide
+    high_leverage: Array
+    dropped: Array  # in its columns, the combinations of the rotated rows that were taken for zero
+
+
+def by_rotated_rows(first: Wide, weights: Weights, intercept: bool) -> Wide:
+    """The result of `by_eigh`, refined. Where that cannot be done, the result still `needs_refinement`."""
+    rows, root = _rotate(first.engine.right, first.basis, weights)
+
+    def finish() -> Wide:
+        (basis, engine, failed), high_leverage, dropped = _from_root(first.basis, root, weights, intercept)
+        failed = repair_if(dropped.any(), lambda: failed | ~_are_null(dropped, rows, engine.log_s2), failed)
+        return _with_rows(Wide(with_exact_outside(basis, high_leverage, weights), engine, failed), rows)
+
+    return repair_if(root.accurate, finish, first)
 
 
 @stage()
-def _turn(centred: Array, rough: Basis, weights: Weights) -> tuple[Array, tuple[Array, Array, Array]]:
+def _rotate(centred: Array, first: Basis, weights: Weights) -> tuple[Array, _Root]:
     """UᵀWX, longest row first, and the root of its square."""
-    rows, square = outer_of_product(centred, _weighted_transpose(rough, weights))
-    return rows, _root(square, rough.active[::-1], weights)
+    rows, square = outer_of_product(centred, _weighted_transpose(first, weights))
+    return rows, _root(square, first.active[::-1], weights)
 
 
-@jit()
-def _weighted_transpose(rough: Basis, weights: Weights) -> Array:
-    return rough.penalised.T[::-1] * weights.values
+@numpy_or_jit()
+def _weighted_transpose(first: Basis, weights: Weights) -> Array:
+    return first.penalised.T[::-1] * weights.values[None]
 
 
-@jit()
-def _root(square: Array, active: Array, weights: Weights) -> tuple[Array, Array, Array]:
-    """L with LLᵀ = square, L⁻ᵀ, and whether they will do."""
+@numpy_or_jit()
+def _root(square: Array, active: Array, weights: Weights) -> _Root:
+    xp, w = namespace(square), weights.values
     # A row that depends on the others gets a pivot the size of rounding, and not zero.
-    w, rounding = weights.values, eps(square) * jnp.sqrt(square[0, 0])
-    upper, inverse = lapack.cholesky(square + jnp.diag(rounding**2 + ~active))
-    upper, inverse = upper * active, inverse * active
-    accurate = survives_squaring(square, inverse * (jnp.diagonal(upper) > 1e3 * rounding))
-    even = jnp.all(~weights.counted | (w > eps(w) ** 0.5 * jnp.max(w)))  # U loses the digits of light rows
-    return upper.T, inverse, accurate & even
+    rounding = eps(square) * xp.sqrt(square[0, 0])
+    shifted = square + xp.diag(rounding**2 + (~active).astype(w.dtype))
+    upper, inverse = (masked(part, active[None]) for part in lapack.cholesky(shifted))
+    independent = diagonal(upper) > _DEPENDENT_PIVOT * rounding
+    even = (~weights.counted | (w > math.sqrt(eps(w)) * w.max())).all()  # U loses the digits of light rows
+    return _Root(upper.T, inverse, survives_squaring(square, masked(inverse, independent[None])) & even)
 
 
-@jit("intercept")
-def _from_root(
-    rough: Basis, root: Array, inverse: Array, weights: Weights, intercept: bool
-) -> tuple[Found, Array, Array]:
-    """Also whether some leverage is near 1, and the combinations of the turned rows that were taken for zero."""
-    U, spanned = rough.penalised[:, ::-1], rough.active[::-1]
-    (turn, s, vt), accurate = refined(jnp.eye(len(U), dtype=U.dtype), root, spanned)
+@numpy_or_jit("intercept")
+def _from_root(first: Basis, root: _Root, weights: Weights, intercept: bool) -> _FromRoot:
+    U, spanned = first.penalised[:, ::-1], first.active[::-1]
+    svd, accurate = refined(namespace(U).eye(len(U), dtype=U.dtype), root.lower, spanned)
     # Above this, no scaling of the columns would make a direction count as null.
-    active = s > RANK_ULPS * tolerance(s) * jnp.max(s)
-    engine, rotation = spectral_from_svd(root, active, (turn, s, vt))
-    engine = engine.replace(right=U[:, :0], mix=inverse @ engine.right.T)
-    basis, delicate = spanned_by(U[:, :0], U @ rotation, active, jnp.zeros((), int), weights, intercept)
-    return (basis, engine, ~accurate), delicate, turn * (spanned & ~active)
+    active = svd.s > RANK_ULPS * tolerance(svd.s) * svd.s.max()
+    engine, rotation = spectral_from_svd(root.lower, active, svd)
+    engine = engine.replace(right=U[:, :0], mix=root.inverse @ engine.right.T)
+    basis, high_leverage = spanned_by(U[:, :0], U @ rotation, active, 0, weights, intercept)
+    return _FromRoot(Wide(basis, engine, ~accurate), high_leverage, masked(svd.u, (spanned & ~active)[None]))
 
 
-@jit()
+@numpy_or_jit()
 def _are_null(directions: Array, rows: Array, log_s2: Array) -> Array:
     """Whether these combinations of the rows are rounding, even with the columns scaled to unit length."""
-    spread = norms(rows, 0)
+    xp, spread = namespace(rows), norms(rows, 0)
+    columns = (spread > 0).sum().astype(rows.dtype)
     # Two lower bounds on the largest singular value after that scaling.
-    largest = jnp.maximum(jnp.exp(jnp.max(log_s2) / 2) / jnp.max(spread), jnp.sqrt(jnp.sum(spread > 0) / len(rows)))
-    return jnp.all(squares(divide(directions.T @ rows, spread), 1) < (RANK_ULPS * eps(rows) * largest) ** 2)
+    largest = xp.maximum(xp.exp(log_s2.max() / 2) / spread.max(), xp.sqrt(columns / len(rows)))
+    return (squares(divide(directions.T @ rows, spread[None]), 1) < (RANK_ULPS * eps(rows) * largest) ** 2).all()

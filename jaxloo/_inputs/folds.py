@@ -1,5 +1,6 @@
 """Leaving out groups of rows."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -37,16 +38,19 @@ class Folds(Tree):
             labels=padded_to(self.labels, rows, -1), dropped=tuple(dropped), owners=tuple(owners), spans=spans
         )
 
-    def each(self, refit: Callable[..., tuple[Array, Array]], width: int, spans: bool = False) -> tuple[Array, Array]:
+    def each(
+        self, refit: Callable[..., tuple[Array, Array]], width: int, spans: bool = False, one_at_a_time: bool = False
+    ) -> tuple[Array, Array]:
         """Gather what `refit(rows)` gives, errors (size, targets) and where they are undefined, by row.
 
         A refit holds `width` numbers a row. With `spans`, it also takes the span, and holds that many rows.
+        With `one_at_a_time`, the folds are not batched, so a `cond` in `refit` stays a branch.
         """
         n, parts = len(self.labels), []
         for dropped, owners, span in zip(self.dropped, self.owners, self.spans, strict=True):
             size = span if spans else dropped.shape[1]
             one = (lambda rows, span=span: refit(rows, span)) if spans else refit
-            errors, undefined = map_chunks(one, dropped, footprint=4 * size * width)
+            errors, undefined = map_chunks(one, dropped, footprint=sys.maxsize if one_at_a_time else 4 * size * width)
             scored = jnp.where(take(self.labels, dropped) == owners[:, None], dropped, n)
             undefined = jnp.broadcast_to(undefined.reshape(len(dropped), -1), dropped.shape)
             parts.append((scored.ravel(), errors.reshape(dropped.size, -1), undefined.ravel()))

@@ -1,13 +1,12 @@
 """LOO for a streamed smoother, from a second pass over its data."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import map_chunks
 from jaxloo._core.precision import answer
+from jaxloo._core.types import ArrayLike
 from jaxloo._models.streaming import Streamed, loo_sums, read_chunks
 from jaxloo._scores.criteria import df
 from jaxloo._scores.dispatch import read_log_lam
@@ -15,9 +14,29 @@ from jaxloo._scores.paths import Path
 
 
 def stream_loo(
-    smoother: Smoother, X: Any, y: Any = None, *, log_lams: Any, weights: Any = None, progress: bool = False
+    smoother: Smoother,
+    X: ArrayLike,
+    y: ArrayLike = None,
+    *,
+    log_lams: ArrayLike,
+    weights: ArrayLike = None,
+    progress: bool = False,
 ) -> Path:
-    """Exact LOO at each of `log_lams`, from a second pass over the data that `stream` read."""
+    """Exact LOO, Σwr²/Σw with rᵢ = eᵢ/(1 − hᵢ), from a second pass over the data that `stream` read.
+
+    Args:
+        smoother: from `stream`.
+        X, y, weights, progress: as they were given to `stream`; an iterator must be a fresh one.
+        log_lams: one grid of log λ, for all targets.
+
+    Returns:
+        A `Path`, whose score is +inf where some row has leverage 1.
+
+    >>> import jaxloo as jl
+    >>> chunks = [([[-1], [0]], [1, 0]), ([[1]], [1])]
+    >>> round(float(jl.stream_loo(jl.stream(chunks), chunks, log_lams=[-float("inf")]).scores[0]), 6)
+    3.0
+    """
     if not isinstance(smoother, Streamed):
         raise TypeError("stream_loo needs a smoother from jaxloo.stream; for any other, use path with loo.")
     grid = read_log_lam(smoother, log_lams, "log_lams", grid=True)

@@ -62,7 +62,7 @@ def test_overlapping_penalties_with_derivatives():
     dX, dy, dS = random.normal(size=X.shape) * (X != 0), random.normal(size=N), np.diag([0, 0, 0, 0.5, 2])
 
     def penalties(t):
-        return [ROUGHNESS, np.diag([0, 0, 0, 1, 1]) + t * dS]
+        return [ROUGHNESS, np.diag([0.0, 0, 0, 1, 1]) + t * dS]
 
     def score(t, log_lam):
         return jl.fold_cv(jl.penalized(X + t * dX, y + t * dy, penalties(t), weights=W), log_lam, FOLDS)

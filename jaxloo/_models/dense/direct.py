@@ -9,7 +9,7 @@ So the work, and the rounding, depend on the conditioning of the penalised probl
 """
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,12 @@ from jax.custom_derivatives import SymbolicZero
 from jaxloo._contract.smoother import Hat
 from jaxloo._core.precision import eps, full_precision, jit
 from jaxloo._core.tree import Tree, static
+from jaxloo._core.types import PyTree
 from jaxloo._inputs.weights import Weights
-from jaxloo._linalg.arithmetic import LAST, MAX, SUM, divide, reduce_together, squares
+from jaxloo._linalg.arithmetic import LAST, MAX, SUM, divide, masked, reduce_together, squares
 from jaxloo._linalg.factorisations import cholesky_qr
-from jaxloo._models.dense.basis import DELICATE
+from jaxloo._linalg.tolerances import SMALL_COMPLEMENT
+from jaxloo._models.dense.hat import Parameters
 from jaxloo._models.dense.linear import linear_parameters
 from jaxloo._models.dense.orthonormal import Centre
 
@@ -42,12 +44,19 @@ def _inner(a: Array, b: Array) -> Array:
     return lax.dot_general(a, b, (((0,), (0,)), ((), ())))
 
 
-def _orthonormalised(blocks: list[Array], root: Array, accuracy: float) -> tuple[Array, Array, Array, Array]:
-    """W = [blocks, side by side; diag(root)]·T, its top and bottom with their derivatives, and whether it was found."""
+class _Orthonormal(NamedTuple):
+    W: Array  # with no derivative
+    top: Array  # its two parts, with theirs
+    bottom: Array
+    converged: Array
+
+
+def _orthonormalised(blocks: list[Array], root: Array, accuracy: float) -> _Orthonormal:
+    """W = [blocks, side by side; diag(root)]·T."""
     top, bottom = lax.stop_gradient((blocks, root))
     W, _, done = cholesky_qr(lax.concatenate([lax.concatenate(top, 1), jnp.diag(bottom)], 0), None, accuracy)
     moving_top, moving_bottom = _following(W, blocks, root)
-    return W, moving_top, moving_bottom, done
+    return _Orthonormal(W, moving_top, moving_bottom, done)
 
 
 @jax.custom_jvp
@@ -58,7 +67,7 @@ def _following(W: Array, blocks: list[Array], root: Array) -> list[Array]:
 
 @functools.partial(_following.defjvp, symbolic_zeros=True)
 @full_precision
-def _(primals: tuple[Array, list[Array], Array], tangents: tuple[Any, list[Any], Any]) -> tuple[Any, Any]:
+def _(primals: tuple[Array, list[Array], Array], tangents: PyTree) -> tuple[list[Array], list[Array]]:
     (_, blocks, root), (_, d_blocks, d_root), (top, bottom) = primals, tangents, _following(*primals)
     T = bottom / root[:, None]
     parts = zip(d_blocks, lax.split(T, [block.shape[1] for block in blocks]), strict=True)
@@ -66,8 +75,8 @@ def _(primals: tuple[Array, list[Array], Array], tangents: tuple[Any, list[Any],
     d_bottom = [] if isinstance(d_root, SymbolicZero) else [d_root[:, None] * T]
     # Results depend on the span of W, not on W, so W may move in whichever way keeps it orthonormal.
     overlap = functools.reduce(lax.add, [_inner(top, d) for d in d_top] + [_inner(bottom, d) for d in d_bottom])
-    turn = -0.5 * (overlap + overlap.T)
-    return [top, bottom], [sum(d_top, top @ turn), sum(d_bottom, bottom @ turn)]
+    rotation = -0.5 * (overlap + overlap.T)
+    return [top, bottom], [sum(d_top, top @ rotation), sum(d_bottom, bottom @ rotation)]
 
 
 @jax.custom_jvp
@@ -130,11 +139,13 @@ def _to_all_digits(W: Array, A: Array, y: Array, z: Array, root: Array, done: Ar
 def _exact_complements(W: Array, leverages: Array, n: int) -> Array:
     """Each small 1 − hᵢ of the first n as the squared length of what two projections leave of its unit vector."""
 
-    def one_row(state: tuple[Array, Any]) -> tuple[Array, Any]:
+    def one_row(state: tuple[Array, Array]) -> tuple[Array, Array]:
         (complements, row), rows = state, lax.iota(np.int32, len(W))
-        left = (rows == row) - W @ lax.dynamic_index_in_dim(W, row, keepdims=False, allow_negative_indices=False)
+        left = (rows == row).astype(W.dtype) - W @ lax.dynamic_index_in_dim(
+            W, row, keepdims=False, allow_negative_indices=False
+        )
         inside = lax.pad(left @ W, W.dtype.type(0), [(0, n, 0)])
-        earlier = lax.select((leverages > 1 - DELICATE) & (rows < row), rows, lax.full_like(rows, -1))
+        earlier = lax.select((leverages > 1 - SMALL_COMPLEMENT) & (rows < row), rows, lax.full_like(rows, -1))
         value, next_row = reduce_together((SUM, left * left - inside * inside), (LAST, earlier))
         return lax.dynamic_update_index_in_dim(complements, value, row, 0, allow_negative_indices=False), next_row
 
@@ -161,7 +172,7 @@ def _dual(A: Array, q: Array | None, y: Array, root: Array) -> DirectSolution:
         return (least / root)[:, None] * (W[:p] @ (T.T @ y))
 
     coef, unexplained = coef_of(y), jnp.maximum(1 - squares(W[:p], 1), eps(W))
-    inflation = jnp.max(squares(top, 1) * unexplained) * jnp.max(lengths * (squares(A, 1) > 0))
+    inflation = jnp.max(squares(top, 1) * unexplained) * jnp.max(masked(lengths, squares(A, 1) > 0))
     return DirectSolution(
         residuals=e,
         complements=least**2 * lengths,
@@ -173,18 +184,18 @@ def _dual(A: Array, q: Array | None, y: Array, root: Array) -> DirectSolution:
 
 
 @jit()
-def _loo_trust(found: DirectSolution, count: Array) -> Array:
+def _loo_trust(solution: DirectSolution, count: Array) -> Array:
     """1 or NaN for each target. Rounding moves each eᵢ about alike, and the score in proportion to rᵢ/(1 − hᵢ)."""
-    e, inverse = found.residuals, 1 / jnp.maximum(found.complements, _UNRESOLVED)[:, None]
+    e, inverse = solution.residuals, 1 / jnp.maximum(solution.complements, _UNRESOLVED)[:, None]
     r2 = lax.square(e * inverse)
     e2, total, once, twice = reduce_together(*((SUM, a) for a in (e * e, r2, r2 * inverse, r2 * inverse * inverse)))
     share = 1 / total
-    variance = found.inflation * (e2 * share) * twice + (found.cancellation * share) * once
+    variance = solution.inflation * (e2 * share) * twice + (solution.cancellation * share) * once
     return jnp.where((variance <= (_LOO_ROUNDING / eps(e)) ** 2 * count * total) | (total == 0), 1, np.nan)
 
 
-def mean_of(rows: Array, weights: Weights) -> Array:
-    """Roughly, and with no derivative: the intercept takes up what is left."""
+def _approximate_mean(rows: Array, weights: Weights) -> Array:
+    """With no derivative. The intercept takes up what is left, so `centre_of` would only add kernels to compile."""
     rows, weights = lax.stop_gradient((rows, weights))
     return (weights.values @ rows if weights.given else jnp.sum(rows, axis=0)) / weights.total
 
@@ -203,7 +214,7 @@ class DirectHat(Hat):
         return jnp.where(w > 0, jnp.sqrt(jnp.where(w > 0, w, 1)), 0)
 
     def _centred(self, rows: Array) -> Array:
-        return rows - mean_of(rows, self.weights) if self.intercept else rows
+        return rows - _approximate_mean(rows, self.weights)[None] if self.intercept else rows
 
     @functools.cached_property
     def _solution(self) -> DirectSolution:
@@ -235,15 +246,15 @@ class DirectHat(Hat):
 
     def loo_residuals(self) -> tuple[Array, Array]:
         r, undefined = super().loo_residuals()
-        return r * _loo_trust(*lax.stop_gradient((self._solution, self.weights.count))), undefined
+        return r * _loo_trust(*lax.stop_gradient((self._solution, self.weights.count)))[None], undefined
 
     def fitted(self) -> Array:
         parameters = self.parameters()
-        return self._centred(self.X) @ parameters["coef"] + parameters["level"]
+        return self._centred(self.X) @ parameters["coef"] + parameters["level"][None]
 
-    def parameters(self) -> dict[str, Array]:
+    def parameters(self) -> Parameters:
         y, shares, coef = self.response.y, self.weights.values / self.weights.total, self._trust * self._solution.coef
-        level = self.intercept * shares @ (y - self._centred(self.X) @ coef)
+        level = int(self.intercept) * shares @ (y - self._centred(self.X) @ coef)
         spread = lax.stop_gradient(jnp.sqrt(shares @ self._centred(y) ** 2))
         return linear_parameters(coef, level, spread, direct_centre(self.X, self.weights, self.intercept))
 
@@ -251,4 +262,4 @@ class DirectHat(Hat):
 @jit("intercept")
 def direct_centre(X: Array, weights: Weights, intercept: bool) -> Centre:
     zero = jnp.zeros(X.shape[1], X.dtype)
-    return Centre(origin=mean_of(X, weights) if intercept else zero, offset=zero)
+    return Centre(origin=_approximate_mean(X, weights) if intercept else zero, offset=zero)

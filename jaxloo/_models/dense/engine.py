@@ -1,5 +1,6 @@
 """What λ does inside the penalised span."""
 
+from abc import abstractmethod
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -12,39 +13,53 @@ from jaxloo._core.tree import Tree
 class Shrinkage(Tree):
     """In the penalised basis, the fit keeps Hz of the coordinates z, and removes Nz = z − Hz."""
 
+    log_lam: Array  # (k,), or () if it is diagonal; an engine may have bounded it
+
     diagonal: ClassVar[bool] = False
 
+    @abstractmethod
     def removed(self, z: Array) -> Array:
         """Nz, accurate even where it is tiny."""
-        raise NotImplementedError
 
+    @abstractmethod
     def removed_trace(self) -> Array:
-        raise NotImplementedError
+        """tr N."""
 
+    @abstractmethod
     def removed_diagonal(self, rows: Array) -> Array:
         """diag(rows·N·rowsᵀ)."""
-        raise NotImplementedError
 
+    @abstractmethod
     def kept(self, z: Array) -> Array:
-        raise NotImplementedError
+        """Hz."""
 
+    @abstractmethod
     def kept_trace(self) -> Array:
-        raise NotImplementedError
+        """tr H."""
 
+    @abstractmethod
     def kept_diagonal(self, rows: Array) -> Array:
-        raise NotImplementedError
+        """diag(rows·H·rowsᵀ)."""
 
+    @abstractmethod
     def gamma(self, z: Array) -> Array:
         """The penalised coefficients."""
-        raise NotImplementedError
 
+    @abstractmethod
     def solve(self, v: Array) -> Array:
         """(RᵀR + the penalties)⁻¹v, for v shaped like γ."""
-        raise NotImplementedError
 
+    @abstractmethod
     def log_determinant(self) -> Array:
         """log det N."""
-        raise NotImplementedError
+
+    def kept_beside(self, free: int, z: Array) -> Array:
+        """Hz for coordinates in the whole basis, of which the first `free` are never shrunk."""
+        return jnp.concatenate([z[:free], self.kept(z[free:])])
+
+    def limit_at_zero(self, z: Array) -> Array:
+        """The limit of Nz/λ if λ is exactly zero, and otherwise zero."""
+        return jnp.zeros_like(z)
 
     def resolution(self) -> Array | float:
         """A 1 − h up to this stands for zero."""
@@ -57,8 +72,13 @@ class Engine(Tree):
     low: Array  # (k,): the logs of the smallest and largest squared singular values that each λ competes with
     high: Array
 
+    @abstractmethod
     def at(self, log_lam: Array) -> Shrinkage:
-        raise NotImplementedError
+        """What `log_lam` does to the coordinates."""
+
+    @abstractmethod
+    def widened(self, extra: int) -> "Engine":
+        """In NumPy, for a square basis that has gained `extra` rows of weight zero and as many inactive columns."""
 
     def largest(self) -> Array:
         """`high`, or a closer bound."""

@@ -4,71 +4,32 @@ H does not depend on the basis, so this has no trouble with repeated singular va
 Whatever moves, X, the weights, a penalty or a kernel, J changes by YBᵀ + BYᵀ for one tall matrix Y.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxloo._contract.data import Response
-from jaxloo._contract.predictor import Predictor
-from jaxloo._contract.smoother import Hat, Loss, Smoother
+from jaxloo._contract.smoother import Hat, Loss
 from jaxloo._core.tree import shifted
+from jaxloo._core.types import PyTree
 from jaxloo._inputs.folds import take
+from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.factorisations import solve
 from jaxloo._models.dense.blocks import Block, solve_block
-from jaxloo._models.dense.projected import Projected, ProjectedHat
-
-
-class FirstOrder(Smoother):
-    exact: Projected
-    change: Any  # of the model
-    dw: Array | None
-
-    def at(self, log_lam: Array) -> "FirstOrderHat":
-        hat = self.exact.at(log_lam).on(self.response)
-        B, w = hat.basis.whole, hat.weights.values[:, None]
-        A, S = hat.model.response_to(self.change, hat)
-        Y = jnp.zeros_like(B) if A is None else A - B @ hat.kept(B.T @ (w * A))
-        if S is not None:
-            Y += B @ S / 2
-        if self.dw is not None:
-            Y -= B @ hat.kept(hat.kept(B.T @ (self.dw[:, None] * B)).T) / 2
-        fields = {**vars(hat), "weights": self.weights, "model": shifted(hat.model, self.change)}
-        dw = jnp.zeros_like(w[:, 0]) if self.dw is None else self.dw
-        return FirstOrderHat(**fields, exact=hat, change=self.change, Y=Y, dw=dw)
-
-    def respond(self, y: Array) -> Response:
-        return self.exact.respond(y)
-
-    def log_lam_range(self) -> tuple[Array, Array]:
-        return self.exact.log_lam_range()
-
-    def predictor(self) -> Predictor:
-        return self.exact.predictor()
-
-
-def first_order(smoother: Projected, change: Projected) -> FirstOrder:
-    response = smoother.response
-    if change.response.y is not None:
-        response = smoother.respond(response.y + change.response.y).replace(missing=response.missing)
-    return FirstOrder(
-        weights=shifted(smoother.weights, change.weights),
-        response=response,
-        valid=smoother.valid,
-        one_target=smoother.one_target,
-        penalty_shape=smoother.penalty_shape,
-        exact=smoother,
-        change=change.model,
-        dw=change.weights.values,
-    )
+from jaxloo._models.dense.hat import Perturbation, ProjectedHat
 
 
 class FirstOrderHat(ProjectedHat):
-    exact: Any  # the same hat, with nothing moved but y
-    change: Any
-    Y: Array
+    exact: ProjectedHat  # these three are as in `Perturbation`
+    change: PyTree
     dw: Array
+    Y: Array
+
+    def perturbed(self, value: Array, change: Callable[[Perturbation], Array]) -> Array:
+        return value + change(Perturbation(self.exact, self.change, self.dw))
 
     def on(self, response: Response) -> Self:
         return self.replace(response=response, exact=self.exact.on(response))
@@ -85,7 +46,7 @@ class FirstOrderHat(ProjectedHat):
         return 2 * w * jnp.sum(self.Y * self.basis.whole, axis=1) + relative * self.exact.leverages()
 
     def residuals(self) -> Array:
-        return self.exact.residuals() - self._change_of_H(self.response.y - self.projection.level)
+        return self.exact.residuals() - self._change_of_H(self.response.y - self.projection.level[None])
 
     def leverages(self) -> Array:
         return self.exact.leverages() + self._change_of_leverages()
@@ -106,7 +67,7 @@ class FirstOrderHat(ProjectedHat):
         return Hat.rss(self)
 
     def penalised_rss(self) -> Array:
-        return self.weights.values @ ((self.response.y - self.projection.level) * self.residuals())
+        return self.weights.values @ ((self.response.y - self.projection.level[None]) * self.residuals())
 
     def fitted_products(self) -> tuple[Array, Array]:
         return Hat.fitted_products(self)
@@ -118,14 +79,28 @@ class FirstOrderHat(ProjectedHat):
         B, w, active = self.basis.penalised, self.exact.weights.values[:, None], self.basis.active
         Y = self.Y[:, self.basis.free.shape[1] :]
         change = 2 * B.T @ (w * Y) + self.shrinkage.kept(B.T @ (self.dw[:, None] * B))
-        N = self.shrinkage.removed(jnp.eye(len(active), dtype=B.dtype)) + jnp.diag(~active)
+        N = self.shrinkage.removed(jnp.eye(len(active), dtype=B.dtype)) + jnp.diag((~active).astype(B.dtype))
         return value - jnp.trace(solve(N, change)), contrasts
 
     def block_solver(self) -> tuple[Callable[[Array], Block], int]:
         e, moved = self.exact.residuals(), self.residuals()
+        solved = functools.partial(solve_block, self.basis, self.shrinkage, self.exact.weights)
 
         def fold(rows: Array) -> Block:
-            r = solve_block(self.exact, rows, take(e, rows)).errors
-            return solve_block(self.exact, rows, take(moved, rows) + self._change_of_H(r, rows))
+            r = solved(rows, take(e, rows)).errors
+            return solved(rows, take(moved, rows) + self._change_of_H(r, rows))
 
-        return fold, 3 * self.basis.width
+        return fold, 3 * self.basis.width  # the rows of B for each solve, and of Y
+
+
+def first_order_hat(hat: ProjectedHat, change: PyTree, weights: Weights, dw: Array | None) -> FirstOrderHat:
+    """`hat` after `change` to its parametrisation, and after `dw` has made its weights `weights`."""
+    B, w = hat.basis.whole, hat.weights.values[:, None]
+    A, S = hat.model.response_to(change, hat)
+    Y = jnp.zeros_like(B) if A is None else A - B @ hat.kept(B.T @ (w * A))
+    if S is not None:
+        Y += B @ S / 2
+    if dw is not None:
+        Y -= B @ hat.kept(hat.kept(B.T @ (dw[:, None] * B)).T) / 2
+    fields = {**vars(hat), "weights": weights, "model": shifted(hat.model, change)}
+    return FirstOrderHat(**fields, exact=hat, change=change, Y=Y, dw=jnp.zeros_like(w[:, 0]) if dw is None else dw)

@@ -1,6 +1,6 @@
 """Coefficients and predictions of a model that is linear in the columns of X."""
 
-from typing import Any, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,19 @@ from jax import Array, lax
 from jaxloo._contract.predictor import Predictor, WithCoefficients
 from jaxloo._core.chunks import any_in_batch
 from jaxloo._core.precision import eps
-from jaxloo._core.tree import static
+from jaxloo._core.small import padded_to
+from jaxloo._core.tree import namespace, static
+from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs import Names, read_new_rows
 from jaxloo._inputs.folds import Folds, take
 from jaxloo._linalg.arithmetic import squares
-from jaxloo._models.dense.first_order import FirstOrderHat
+from jaxloo._models.dense.hat import Parameters, Parametrisation, Perturbation, ProjectedHat
 from jaxloo._models.dense.orthonormal import Centre
 from jaxloo._models.dense.penalties import Blocks
-from jaxloo._models.dense.projected import Parametrisation, ProjectedHat
-from jaxloo._models.dense.refit import Refit
+from jaxloo._models.dense.refit import Refit, is_dual
 from jaxloo._models.dense.standard_form import Coefficients
+
+_MOST_NARROWING = 0.01  # of y's spread: how far the rounding of narrowed columns may move a prediction
 
 
 class LinearPredictor(WithCoefficients):
@@ -26,21 +29,22 @@ class LinearPredictor(WithCoefficients):
     column_names: Names = static()
     made_in_float64: bool = static()
 
-    def read(self, new: Any) -> Any:
+    uses_namespace: ClassVar[bool] = True
+
+    def read(self, new: ArrayLike) -> Numbers:
         return read_new_rows(new, self.centre.origin.shape[-1], self.column_names)
 
-    def predict(self, parameters: Any, new: Array) -> Array:
+    def predict(self, parameters: Parameters, new: Array) -> Array:
         coef, origin = parameters["coef"], self.centre.origin
-        value = self.centre(new.astype(origin.dtype)) @ coef + parameters["level"]
+        value = self.centre(new.astype(origin.dtype)) @ coef + parameters["level"][None]
         if self.made_in_float64 and origin.dtype == jnp.float32:
             # The caller's transformation has narrowed the columns, which may have flattened one.
-            return jnp.where(
-                eps(origin) * jnp.abs(origin) @ jnp.abs(coef) > 0.01 * parameters["spread"], jnp.nan, value
-            )
+            flattened = eps(origin) * abs(origin) @ abs(coef) > _MOST_NARROWING * parameters["spread"]
+            return namespace(value).where(flattened[None], jnp.nan, value)
         return value
 
 
-def linear_parameters(coef: Array, level: Array, spread: Array, centre: Centre) -> dict[str, Array]:
+def linear_parameters(coef: Array, level: Array, spread: Array, centre: Centre) -> Parameters:
     """What a `LinearPredictor` needs. `level` is the fit at the centre, and `spread` is y's."""
     return {"coef": coef, "level": level, "intercept": level - (centre.origin + centre.offset) @ coef, "spread": spread}
 
@@ -50,7 +54,7 @@ class Linear(Parametrisation):
 
     X: Array
     blocks: tuple[Blocks, ...]
-    supports: tuple[Any, Any]  # pairs of a penalty and a column that it acts on
+    supports: tuple[Numbers, Numbers]  # pairs of a penalty and a column that it acts on
     owners: Array  # as in `Penalties`
     overlap: Array | None
     centre: Centre
@@ -61,27 +65,32 @@ class Linear(Parametrisation):
     def predictor(self) -> Predictor:
         return LinearPredictor(centre=self.centre, column_names=self.names, made_in_float64=self.made_in_float64)
 
-    def predict_own_rows(self, parameters: Any) -> Array:
-        return self.centre(self.X) @ parameters["coef"] + parameters["level"]
+    def padded(self, rows: int) -> Self:
+        return self.replace(X=padded_to(self.X, rows))
 
-    def parameters(self, hat: ProjectedHat) -> dict[str, Array]:
-        z, level = hat.projection, hat.projection.level
-        coef = self.coefficients(z.z_free, hat.shrinkage.gamma(z.z))
-        if isinstance(hat, FirstOrderHat):
-            w, dw, y = hat.exact.weights.values, hat.dw, hat.response.y - level
-            coef += (self._Z(hat) - hat.exact.model._Z(hat.exact)).T @ (w[:, None] * y)
-            coef += hat.exact.model._Z(hat.exact).T @ (dw[:, None] * y)
-            level += hat.intercept * (dw @ y / hat.weights.total - self._drift(hat) @ coef)
-        spread = jnp.sqrt(
-            lax.stop_gradient((squares(z.z_free, 0) + squares(z.z, 0) + z.outside_rss) / hat.weights.total)
-        )
+    def predict_own_rows(self, parameters: Parameters) -> Array:
+        return self.centre(self.X) @ parameters["coef"] + parameters["level"][None]
+
+    def parameters(self, hat: ProjectedHat) -> Parameters:
+        z, level, total = hat.projection, hat.projection.level, hat.weights.total
+
+        def of_coef(moved: Perturbation) -> Array:
+            y, Z = hat.response.y - z.level[None], self._Z(moved.exact)
+            return (self._Z(hat) - Z).T @ (moved.exact.weights.values[:, None] * y) + Z.T @ (moved.dw[:, None] * y)
+
+        def of_level(moved: Perturbation) -> Array:
+            return moved.dw @ (hat.response.y - z.level[None]) / total - self._mean_change(moved) @ coef
+
+        coef = hat.perturbed(self.coefficients(z.z_free, hat.shrinkage.gamma(z.z)), of_coef)
+        level = hat.perturbed(level, of_level) if hat.intercept else level
+        spread = jnp.sqrt(lax.stop_gradient((squares(z.z_free, 0) + squares(z.z, 0) + z.outside_rss) / total))
         return linear_parameters(coef, level, spread, self.centre)
 
     def coefficient_weights(self, hat: ProjectedHat) -> Array:
         Z = self._Z(hat)
         if not hat.intercept:
             return Z
-        mean = self.centre.origin + self.centre.offset + (self._drift(hat) if isinstance(hat, FirstOrderHat) else 0)
+        mean = hat.perturbed(self.centre.origin + self.centre.offset, self._mean_change)
         return jnp.column_stack([1 / hat.weights.total - Z @ mean, Z])
 
     def column_df(self, hat: ProjectedHat) -> Array:
@@ -91,8 +100,7 @@ class Linear(Parametrisation):
         return jax.ops.segment_sum(self.column_df(hat)[self.supports[1]], self.supports[0], count)
 
     def can_refit(self, at_zero: Array | bool) -> Array | bool:
-        dual = self.coefficients.penalised is None and self.X.shape[1] > self.X.shape[0]
-        return (at_zero & dual) ^ True  # the dual form divides by λ
+        return (at_zero & is_dual(self.X, self.coefficients.penalised)) ^ True  # "not", for a bool or an array
 
     def refitted(
         self, hat: ProjectedHat, folds: Folds, errors: Array, undefined: Array, doubtful: Array
@@ -101,34 +109,37 @@ class Linear(Parametrisation):
             known, wanted = (take(errors, rows), take(undefined, rows)), take(doubtful, rows)
 
             def again() -> tuple[Array, Array]:
-                found, undetermined = self.refit(hat, rows)
-                return jnp.where(wanted[:, None], found, known[0]), jnp.where(wanted, undetermined, known[1])
+                refitted, undetermined = self.refit(hat, rows)
+                return jnp.where(wanted[:, None], refitted, known[0]), jnp.where(wanted, undetermined, known[1])
 
             return lax.cond(any_in_batch(wanted), again, lambda: known)
 
-        # So wide a footprint takes the folds one at a time, which lets `cond` pass over the sound ones.
-        return lax.cond(any_in_batch(doubtful), lambda: folds.each(fold, 2**40), lambda: (errors, undefined))
+        def each_fold() -> tuple[Array, Array]:
+            return folds.each(fold, self.X.shape[1], one_at_a_time=True)
+
+        return lax.cond(any_in_batch(doubtful), each_fold, lambda: (errors, undefined))
 
     def refit(self, hat: ProjectedHat, rows: Array) -> tuple[Array, Array]:
         """The errors in `rows` from a fit on the others, and whether they are undetermined."""
         G, roots, free, dtype = self.coefficients.penalised, self.overlap, self.coefficients.free, self.X.dtype
         if G is not None:
-            free, roots = G[:, :0] if free is None else free, jnp.eye(G.shape[1]) if roots is None else roots
+            free = G[:, :0] if free is None else free
+            roots = jnp.eye(G.shape[1]) if roots is None else roots
             G, roots = jnp.hstack([free, G]), jnp.pad(roots.astype(dtype), ((0, 0), (free.shape[1], 0)))
         log_lam = hat.log_lam if len(hat.log_lam) else jnp.full(1, -jnp.inf, dtype)
         problem = Refit(
             X=self.X, y=hat.response.y, w=hat.weights.values, G=G, roots=roots, log_lam=log_lam[self.owners]
         )
-        if isinstance(hat, FirstOrderHat):
-            return problem.errors(rows, hat.intercept, lambda v: self._penalty_change(hat.change, hat.log_lam, v))
-        return problem.errors(rows, hat.intercept, jnp.zeros_like)
+
+        def penalty_change(v: Array) -> Array:
+            return hat.perturbed(jnp.zeros_like(v), lambda moved: self._penalty_change(moved.change, hat.log_lam, v))
+
+        return problem.errors(rows, hat.intercept, penalty_change)
 
     def inverse(self, hat: ProjectedHat, v: Array) -> Array:
         """Mv."""
         solved = self.coefficients.inverse(hat.shrinkage.solve, v)
-        if not isinstance(hat, FirstOrderHat):
-            return solved
-        return solved - self.inverse(hat.exact, self._normal_change(hat, solved))
+        return hat.perturbed(solved, lambda moved: -self.inverse(moved.exact, self._normal_change(moved, solved)))
 
     def _from_basis(self, hat: ProjectedHat) -> Array:
         """L, with Z = BLᵀ."""
@@ -137,25 +148,26 @@ class Linear(Parametrisation):
 
     def _Z(self, hat: ProjectedHat) -> Array:
         Z = hat.basis.whole @ self._from_basis(hat).T
-        if not isinstance(hat, FirstOrderHat):
-            return Z
-        return Z + self.inverse(hat.exact, self._dX(hat).T - self._normal_change(hat, Z.T)).T
+        return hat.perturbed(
+            Z, lambda moved: self.inverse(moved.exact, self._dX(moved).T - self._normal_change(moved, Z.T)).T
+        )
 
-    def _drift(self, hat: FirstOrderHat) -> Array:
-        """The change in the columns' means."""
-        moved = hat.dw @ self.centre(hat.exact.model.X)
-        moved += 0 if hat.change.X is None else hat.exact.weights.values @ hat.change.X
-        return hat.intercept * moved / hat.exact.weights.total
+    def _mean_change(self, moved: Perturbation) -> Array:
+        weights = moved.exact.weights
+        change = moved.dw @ self.centre(lax.stop_gradient(self.X))
+        return (change if moved.change.X is None else change + weights.values @ moved.change.X) / weights.total
 
-    def _dX(self, hat: FirstOrderHat) -> Array:
-        return (jnp.zeros_like(self.X) if hat.change.X is None else hat.change.X) - self._drift(hat)
+    def _dX(self, moved: Perturbation) -> Array:
+        """The change in the centred X."""
+        dX = jnp.zeros_like(self.X) if moved.change.X is None else moved.change.X
+        return dX - self._mean_change(moved)[None] if moved.exact.intercept else dX
 
-    def _normal_change(self, hat: FirstOrderHat, v: Array) -> Array:
+    def _normal_change(self, moved: Perturbation, v: Array) -> Array:
         """The change in XᵀWX + the penalties, times v."""
-        X, dX, w = self.centre(hat.exact.model.X), self._dX(hat), hat.exact.weights.values[:, None]
+        X, dX, w = self.centre(lax.stop_gradient(self.X)), self._dX(moved), moved.exact.weights.values[:, None]
         product = jnp.linalg.multi_dot
-        moved = product([dX.T, w * X, v]) + product([X.T, w * dX + hat.dw[:, None] * X, v])
-        return moved + self._penalty_change(hat.change, hat.log_lam, v)
+        change = product([dX.T, w * X, v]) + product([X.T, w * dX + moved.dw[:, None] * X, v])
+        return change + self._penalty_change(moved.change, moved.exact.log_lam, v)
 
     def _penalty_change(self, change: Self, log_lam: Array, v: Array) -> Array:
         total = jnp.zeros_like(v)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxloo._core.small import padded_to
 from jaxloo._core.tree import namespace
 from jaxloo._linalg.arithmetic import divide, masked
 from jaxloo._linalg.tolerances import negligible
@@ -23,7 +24,17 @@ class Spectral(Engine):
     defect: Array | None = None  # I − UᵀR·rightᵀ, which is rounding
 
     def largest(self) -> Array:
-        return jnp.maximum(self.low, jnp.max(self.log_s2, initial=-jnp.inf))
+        return namespace(self.log_s2).maximum(self.low, self.log_s2.max(initial=-np.inf))
+
+    def widened(self, extra: int) -> "Spectral":
+        width = len(self.active) + extra
+        return self.replace(
+            log_s2=padded_to(self.log_s2, width, -np.inf),
+            active=padded_to(self.active, width),
+            right=padded_to(self.right, width),
+            mix=None if self.mix is None else np.pad(self.mix, (0, extra)),
+            defect=None if self.defect is None else np.pad(self.defect, (0, extra)),
+        )
 
     def at(self, log_lam: Array) -> "Filter":
         log_lam, visible = log_lam[0], self.log_s2 > -jnp.inf
@@ -34,7 +45,6 @@ class Spectral(Engine):
 
 class Filter(Shrinkage):
     engine: Spectral
-    log_lam: Array
     log_ratio: Array  # log(λ/s²)
     removing: Array  # λ/(s² + λ)
 
@@ -76,7 +86,7 @@ class Filter(Shrinkage):
 
     def solve(self, v: Array) -> Array:
         engine, z, s2 = self.engine, self._to_basis(v), jnp.exp(self.engine.log_s2)[:, None]
-        # The first projection leaves rounding the size of v, which would swamp a large column's tiny entry.
+        # The first projection leaves rounding the size of v, which would hide a large column's tiny entry.
         unseen = v - self._from_basis(s2 * z)
         unseen -= self._from_basis(s2 * self._to_basis(unseen))
         has_null_space = (jnp.sum(engine.active) < len(v)) & (self.log_lam > -jnp.inf)
@@ -85,6 +95,9 @@ class Filter(Shrinkage):
 
     def log_determinant(self) -> Array:
         return -jnp.sum(jax.nn.softplus(-self.log_ratio))
+
+    def limit_at_zero(self, z: Array) -> Array:
+        return masked(divide(z, jnp.exp(self.engine.log_s2)[:, None]), self.log_lam == -jnp.inf)
 
     def resolution(self) -> Array:
         return jnp.where(self.log_lam == -jnp.inf, negligible(self.log_lam), 0)

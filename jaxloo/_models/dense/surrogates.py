@@ -1,4 +1,4 @@
-"""Cheap models of many penalties near one factorised λ.
+"""Cheap surrogates for many penalties, near one factorised λ.
 
 Moving log λ by δ scales the bottom of the stack. With C = W₁W₂ᵀ, G = W₂W₂ᵀ and D = diag(exp(±δ) − 1),
 
@@ -10,7 +10,6 @@ little, the inverse is D − DGD. Neither needs another factorisation.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,34 +17,44 @@ from jax import Array, lax
 
 from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.rows import map_rows
-from jaxloo._core.tree import static
 from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._linalg.products import gram
-from jaxloo._models.dense.engine import Engine, Shrinkage, combine
+from jaxloo._models.dense.engine import Engine, Shrinkage, weighted_squares
 from jaxloo._models.dense.penalties import Owners
-from jaxloo._models.dense.reduced import Factorised, Reduced, squared_lengths
+from jaxloo._models.dense.stacked import Factorised, squared_lengths
+
+_MOST_OVERLAP = 3  # rows of W₂ for each column, up to which G is not much larger than the stack itself
 
 
-class Nearby(Engine):
-    """N(δ) = N ± C·diag(φ)·Cᵀ, where φ = d/(1 + d·g) for each column's entry d of D."""
+class Surrogate(Engine):
+    """N(δ) = N ± C·diag(φ)·Cᵀ, where φ = d/(1 + d·g) for each column's entry d of D. Exact along each axis."""
 
     anchor: Factorised
     C: Array
     g: Array
-    labels: Array
-    coupled: bool = static()  # whether the term DGD is added separately, with g = 0
+    labels: Array  # the penalty of each column of C
 
-    def at(self, log_lam: Array) -> "Moved":
+    def at(self, log_lam: Array) -> "Updated":
         delta = (log_lam - self.anchor.log_lam) * self.anchor.engine.sign
-        return (Coupled if self.coupled else Moved)(model=self, log_lam=log_lam, delta=delta)
+        return Updated(model=self, log_lam=log_lam, delta=delta)
+
+    def widened(self, extra: int) -> Engine:
+        return self.anchor.engine.widened(extra)
 
     def footprint(self, rows: int) -> int:
         return rows + len(self.g)
 
 
-def along_axes(engine: Reduced, log_lam: Array) -> Nearby:
-    anchor = engine.at(log_lam)
+class TaylorModel(Surrogate):
+    """Right to second order in δ. Here g = 0, and the term in G is added separately."""
+
+    def at(self, log_lam: Array) -> "SecondOrder":
+        return SecondOrder(**vars(super().at(log_lam)))
+
+
+def along_axes(anchor: Factorised) -> Surrogate:
+    engine = anchor.engine
     W1, W2 = anchor.factors.W1, anchor.factors.W2
     parts = []
     for members in engine.owners.members:
@@ -60,21 +69,19 @@ def along_axes(engine: Reduced, log_lam: Array) -> Nearby:
         parts.append((directions.reshape(-1, W2.shape[1]), g.ravel(), labels))
     directions, g, labels = (jnp.concatenate(part) for part in zip(*parts, strict=True))
     g = jnp.clip(g, 0, 1 - eps(g))
-    return Nearby(
-        low=engine.low, high=engine.high, anchor=anchor, C=W1 @ directions.T, g=g, labels=labels, coupled=False
-    )
+    return Surrogate(low=engine.low, high=engine.high, anchor=anchor, C=W1 @ directions.T, g=g, labels=labels)
 
 
-def second_order(engine: Reduced, log_lam: Array) -> Nearby:
-    anchor = engine.at(log_lam)
-    C, labels = anchor.factors.W1 @ anchor.factors.W2.T, engine.owners.labels
-    g = jnp.zeros(len(labels), C.dtype)
-    return Nearby(low=engine.low, high=engine.high, anchor=anchor, C=C, g=g, labels=labels, coupled=True)
+def taylor_model(anchor: Factorised) -> TaylorModel:
+    engine, C = anchor.engine, anchor.factors.W1 @ anchor.factors.W2.T
+    g = jnp.zeros(C.shape[1], C.dtype)
+    return TaylorModel(low=engine.low, high=engine.high, anchor=anchor, C=C, g=g, labels=engine.owners.labels)
 
 
-class Moved(Shrinkage):
-    model: Nearby
-    log_lam: Array
+class Updated(Shrinkage):
+    """The anchor's shrinkage, plus the surrogate's change."""
+
+    model: Surrogate
     delta: Array  # (k,): ±δ
 
     @property
@@ -90,7 +97,7 @@ class Moved(Shrinkage):
 
     def change_diagonal(self, rows: Array, plus: float = 0.0) -> Array:
         """The diagonal of rows·(the change + plus·CCᵀ)·rowsᵀ."""
-        return combine(jnp.square(rows @ self.model.C), (plus + self.phi)[:, None])[:, 0]
+        return weighted_squares(rows @ self.model.C, plus + self.phi)
 
     @property
     def sign(self) -> int:
@@ -136,7 +143,7 @@ class Moved(Shrinkage):
         return 2 * anchor.factors.log_det_T - self.stack_growth() + anchor.engine.penalty_log_determinant(self.log_lam)
 
 
-class Coupled(Moved):
+class SecondOrder(Updated):
     """Adds −C·DGD·Cᵀ, for use at δ = 0 only."""
 
     def change(self, z: Array) -> Array:
@@ -165,7 +172,7 @@ class Coupled(Moved):
 def _pair_sums(owners: Owners, W2: Array, P: Array, M: Callable[[Array], Array] = lambda v: v) -> Array:
     """The (k, k) matrix of the quadratic form δ ↦ tr(M·P·DGD·Pᵀ), for a symmetric map M."""
     by_label = functools.partial(jax.ops.segment_sum, segment_ids=owners.labels, num_segments=owners.count)
-    if len(W2) <= 3 * W2.shape[1] or len(W2) ** 2 <= owners.count * len(P) * W2.shape[1]:
+    if len(W2) <= _MOST_OVERLAP * W2.shape[1] or len(W2) ** 2 <= owners.count * len(P) * W2.shape[1]:
         return by_label(by_label((P.T @ M(P)) * (W2 @ W2.T)).T)
     # For wide data G is the largest matrix in sight, so go through PₖW₂ₖ instead.
     products, labels = [], []
@@ -188,10 +195,10 @@ def _coupling(delta: Array, owners: Owners, W2: Array, C: Array, rows: Array) ->
 
 
 @full_precision
-def _coupling_backward(saved: tuple[Any, ...], cotangent: Array) -> tuple[Array | None, ...]:
+def _coupling_backward(saved: tuple[Array, Owners, Array, Array, Array], cotangent: Array) -> tuple[Array | None, ...]:
     delta, owners, W2, C, rows = saved
     a = lax.stop_gradient(cotangent)
-    if len(rows) < 2 * len(C):
+    if len(rows) < 2 * len(C):  # the Gram matrix would be about as large as the rows
         pairs = _pair_sums(owners, W2, rows @ C, lambda v: a[:, None] * v)
     else:  # rows·C would be another copy of the data
         pairs = _pair_sums(owners, W2, C, functools.partial(jnp.matmul, gram(a, rows, signed=True)))

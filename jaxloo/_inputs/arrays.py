@@ -1,19 +1,22 @@
 """From whatever holds the data to an array."""
 
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse
+from jax import Array
 from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
 from narwhals import Series
 
 from jaxloo._core.precision import immediately
 from jaxloo._core.small import as_small
 from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import ArrayLike, Numbers, T
 from jaxloo._inputs import times
 from jaxloo._inputs.frames import as_frame, as_series, is_categorical, place
 from jaxloo._linalg.host import aligned
@@ -22,15 +25,14 @@ from jaxloo._linalg.host import aligned
 class Cells(NamedTuple):
     """Numbers, times, text or other objects, in the machine's byte order."""
 
-    values: Any
-    masked: Any = np.False_  # cells whose values mean nothing; NaN and NaT may be missing too
+    values: Numbers
+    masked: np.ndarray | np.bool_ = np.False_  # cells whose values mean nothing; NaN and NaT may be missing too
     zoned: bool = False  # whether these are dates that had a time zone, and are now in UTC
 
     @property
     def missing(self) -> np.ndarray:
-        return self.masked | (
-            np.zeros(self.values.shape, bool) if self.values.dtype == object else self.values != self.values
-        )
+        values = np.asarray(self.values)
+        return self.masked | (np.zeros(values.shape, bool) if values.dtype == object else values != values)
 
     @property
     def holds_numbers(self) -> bool:
@@ -39,10 +41,17 @@ class Cells(NamedTuple):
         return self.values.dtype.kind in "biuf" or jnp.issubdtype(self.values.dtype, jnp.floating)
 
 
-def read_cells(name: str, value: Any) -> Cells:
+def in_numpy_if_small(tree: T) -> T:
+    """Each operation on a JAX array would compile for its shape, which takes longer than checking small data."""
+    small = as_small(tree)
+    return tree if small is None else small
+
+
+def read_cells(name: str, value: ArrayLike) -> Cells:
     """The one reader of arrays, lists and series, under numbers, times and labels alike."""
     if isinstance(value, jax.Array):
-        return Cells(value)
+        # `float_type` tells JAX's integers from NumPy's.
+        return Cells(in_numpy_if_small(value) if jnp.issubdtype(value.dtype, jnp.floating) else value)
     if (series := as_series(value)) is not None:
         return _series_cells(name, series)
     if isinstance(value, list | tuple):
@@ -59,7 +68,7 @@ def read_cells(name: str, value: Any) -> Cells:
     return Cells(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")), masked)
 
 
-def _from_list(name: str, items: list[Any] | tuple[Any, ...]) -> np.ndarray:
+def _from_list(name: str, items: list[ArrayLike] | tuple[ArrayLike, ...]) -> np.ndarray:
     kinds = set(map(type, items))
     if str in kinds and float in kinds:  # NumPy would spell a NaN out
         return np.array(items, object)
@@ -83,7 +92,7 @@ def _series_cells(name: str, series: Series[Any]) -> Cells:
     return read_cells(name, series.to_numpy())
 
 
-def _object_cells(name: str, array: np.ndarray, masked: Any) -> Cells:
+def _object_cells(name: str, array: np.ndarray, masked: np.ndarray | np.bool_) -> Cells:
     not_available = getattr(nw.dependencies.get_pandas(), "NA", None)
     absent = (item is None or item is not_available or _is_nan(item) for item in array.flat)
     masked = masked | np.fromiter(absent, bool, array.size).reshape(array.shape)
@@ -96,18 +105,18 @@ def _object_cells(name: str, array: np.ndarray, masked: Any) -> Cells:
     return Cells(array, masked)
 
 
-def _is_nan(item: Any) -> bool:
+def _is_nan(item: object) -> bool:
     """NaN and NaT, of any library, are the scalars that differ from themselves."""
     return isinstance(differs := item != item, bool | np.bool_) and bool(differs)
 
 
-def _is_number(item: Any) -> bool:
+def _is_number(item: object) -> bool:
     return isinstance(item, numbers.Number | np.bool_) and not isinstance(
         item, complex | np.complexfloating | np.timedelta64
     )
 
 
-def read_numbers(name: str, value: Any) -> Any:
+def read_numbers(name: str, value: ArrayLike) -> Numbers:
     """A NumPy or JAX array of real numbers, in the type it came in. Missing values become NaN."""
     if scipy.sparse.issparse(value):
         raise TypeError(f"{name} is a sparse matrix; use matrix_free, or pass {name}.toarray().")
@@ -119,35 +128,35 @@ def read_numbers(name: str, value: Any) -> Any:
     return numbers_of(name, read_cells(name, value))
 
 
-def _series_numbers(name: str, series: Series[Any]) -> np.ndarray:
+def _series_numbers(name: str, series: Series[Any]) -> Numbers:
     check_not_categorical(name, series)
     column = numbers_of(name, _series_cells(name, series))
     return column if column.dtype.kind == "f" else column.astype(np.float64)
 
 
-def check_not_categorical(name: str, value: Any) -> None:
+def check_not_categorical(name: str, value: ArrayLike) -> None:
     if is_categorical(value):
         raise TypeError(f"{name} holds categories; convert it to real numbers, or drop it.")
 
 
-def numbers_of(name: str, cells: Cells) -> Any:
+def numbers_of(name: str, cells: Cells) -> Numbers:
     values = cells.values
     if not cells.holds_numbers:
         kind = {"c": "complex numbers", "U": "text", "S": "text", "T": "text"}.get(values.dtype.kind, "values")
-        found = f"{kind} of type {values.dtype}"
+        contents = f"{kind} of type {values.dtype}"
         if values.dtype == object:
             missing = cells.missing
             index, item = next((i, v) for i, v in np.ndenumerate(values) if not (missing[i] or _is_number(v)))
-            found = (
+            contents = (
                 f"{'text' if isinstance(item, str | bytes) else f'a {type(item).__name__}'} ({item!r}){place(index)}"
             )
-        raise TypeError(f"{name} holds {found}; convert it to real numbers, or drop it.")
+        raise TypeError(f"{name} holds {contents}; convert it to real numbers, or drop it.")
     if cells.masked.any():
         values = np.where(cells.masked, np.nan, values)
     return values.astype(np.float64) if values.dtype == object else values
 
 
-def read_matrix(name: str, value: Any) -> Any:
+def read_matrix(name: str, value: ArrayLike) -> Numbers:
     matrix = read_numbers(name, value)
     if matrix.ndim != 2:
         hint = f" For one column, pass {name}[:, None]." if matrix.ndim == 1 else ""
@@ -155,7 +164,7 @@ def read_matrix(name: str, value: Any) -> Any:
     return matrix
 
 
-def float_type(*data: Any, weights: Any = None) -> np.dtype:
+def float_type(*data: Numbers, weights: Numbers | None = None) -> np.dtype:
     """The promoted float type. NumPy integers count as float64; integer weights take the data's type."""
     arrays = [*data] if weights is None else [*data, weights]
     sizes = [a.dtype.itemsize for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
@@ -163,7 +172,11 @@ def float_type(*data: Any, weights: Any = None) -> np.dtype:
     return np.dtype(np.float32 if sizes and max(sizes) <= 4 else np.float64)
 
 
-def own(array: Any, dtype: Any) -> Any:
+@overload
+def own(array: Numbers, dtype: DTypeLike) -> Array: ...
+@overload
+def own(array: None, dtype: DTypeLike) -> None: ...
+def own(array: Numbers | None, dtype: DTypeLike) -> Numbers | None:
     """The array in this type, in memory that the caller cannot change: NumPy's if it is small, else the device's."""
     if array is None:
         return None
@@ -179,9 +192,14 @@ def own(array: Any, dtype: Any) -> Any:
         return jax.device_put(copy)
 
 
-def on_host(array: Any) -> np.ndarray:
+def on_host(array: Numbers) -> np.ndarray:
     """A concrete array in NumPy, even if other machines hold parts of it."""
     if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         with immediately():
             return multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)
+
+
+def positive(weights: Numbers) -> Numbers:
+    """`weights > 0`, for weights as they came. Under strict promotion, JAX will not compare booleans with 0."""
+    return weights > weights.dtype.type(0)

@@ -1,40 +1,46 @@
 """One variable that may be far from zero, or a date."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxloo._core.precision import narrowed
 from jaxloo._core.tree import Tree, is_concrete, static
-from jaxloo._inputs import check_finite, fill_incomplete, read_cells
-from jaxloo._inputs.arrays import check_not_categorical, numbers_of, read_numbers
+from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._inputs.arrays import check_not_categorical, numbers_of, read_cells, read_numbers
 from jaxloo._inputs.frames import as_frame
+from jaxloo._inputs.missing import check_finite, fill_incomplete
 from jaxloo._inputs.times import to_objects
 
 _ZONED, _NAIVE = "dates with a time zone", "dates with no time zone"
+_LARGEST_INTEGER_ORIGIN = 2**62  # it then fits in an int64, as does its distance from any value no larger
+_LEAST_RELATIVE_SPAN = 1e-5  # a span below this share of the values' size is only about a hundred float32 steps
+_MICROSECONDS = 1e6  # in a second
 
 
 class Axis(Tree):
     """Measures values from an origin, in float64 where they are concrete. Times count in seconds."""
 
-    origin: Any
-    coarse: Any  # whether float32 is too coarse for values of this size and spread
+    origin: Numbers
+    coarse: Numbers  # whether float32 is too coarse for values of this size and spread
     kind: str = static(default="numbers")  # or "durations", or one of the two kinds of dates
 
-    def measure(self, name: str, values: Any) -> Any:
+    def measure(self, name: str, values: ArrayLike) -> Numbers:
         kind, whole, fraction = _split(name, values)
         check_finite(name, whole)
         if kind != self.kind:
             raise TypeError(f"{name} holds {kind}, but the fit was made on {self.kind}; use the same.")
         return self.distance(whole) + fraction
 
-    def distance(self, values: Any) -> Any:
+    def distance(self, values: Numbers) -> Numbers:
         if not is_concrete((values, self)):
-            distance = values - narrowed(self.origin).astype(jnp.result_type(values, 1.0))
-            return jnp.where(self.coarse & (distance.dtype == jnp.float32), jnp.nan, distance)
+            dtype = jax.dtypes.canonicalize_dtype(values.dtype if jnp.issubdtype(values.dtype, jnp.floating) else float)
+            distance = values.astype(dtype) - narrowed(self.origin).astype(dtype)[None]
+            return jnp.where(self.coarse[None] & (dtype == jnp.float32), jnp.nan, distance)
         values, origin = np.asarray(values), np.asarray(self.origin, np.float64)
-        if values.dtype.kind == "i" and np.all((origin % 1 == 0) & (np.abs(origin) < 2**62)):
+        if values.dtype.kind == "i" and np.all((origin % 1 == 0) & (np.abs(origin) < _LARGEST_INTEGER_ORIGIN)):
             return (values.astype(np.int64) - origin.astype(np.int64)).astype(np.float64)
         return values.astype(np.float64) - origin
 
@@ -42,7 +48,7 @@ class Axis(Tree):
         values = distances + np.float64(self.origin)
         if self.kind == "numbers":
             return values
-        times = np.round(1e6 * values).astype("m8[us]" if self.kind == "durations" else "M8[us]")
+        times = np.round(_MICROSECONDS * values).astype("m8[us]" if self.kind == "durations" else "M8[us]")
         return to_objects(times, zoned=True) if self.kind == _ZONED else times
 
 
@@ -51,35 +57,43 @@ def nearest_zero(values: np.ndarray) -> np.ndarray:
     return np.take_along_axis(values, np.argmin(np.abs(values), axis=0, keepdims=True), axis=0)[0, ...]
 
 
-def axis_for(values: Any, kind: str = "numbers", weights: Any = None) -> Axis:
+def axis_for(values: Numbers, kind: str = "numbers", weights: Numbers | None = None) -> Axis:
     """An axis for values (rows,), or one for each column of values (rows, inputs)."""
     if not is_concrete(values) or not len(values):
         return Axis(origin=np.zeros(values.shape[1:], np.float32), coarse=np.zeros(values.shape[1:], bool), kind=kind)
     narrow, values = values.dtype == np.float32, np.asarray(values, np.float64)
     values = values if weights is None or not is_concrete(weights) else values[np.asarray(weights) > 0]
     origin, span = nearest_zero(values), np.ptp(values, axis=0)
-    return Axis(origin=origin[()], coarse=(span < 1e-5 * np.abs(origin)) & (span > 0) & (not narrow), kind=kind)
+    coarse = (span < _LEAST_RELATIVE_SPAN * np.abs(origin)) & (span > 0) & (not narrow)
+    return Axis(origin=origin[()], coarse=coarse, kind=kind)
 
 
 class Covariate(NamedTuple):
     axis: Axis
-    distances: Any  # along the axis
-    given: Any  # the values in the type that they came in
-    incomplete: Any  # as from `fill_incomplete`
+    distances: Numbers  # along the axis
+    given: Numbers  # the values in the type that they came in
+    incomplete: Numbers | None  # as from `fill_incomplete`
 
 
-def read_covariate(name: str, values: Any, weights: Any, refuse_sentinels: bool = True) -> Covariate:
+def read_covariate(name: str, values: ArrayLike, weights: Numbers | None, refuse_sentinels: bool = True) -> Covariate:
     """One variable to fit on, beside checked weights of its length, or None."""
     kind, whole, fraction = _split(name, values)
     whole, incomplete = fill_incomplete(name, whole, weights, refuse_sentinels=refuse_sentinels)
-    if incomplete is not None and np.ndim(fraction):
+    if incomplete is not None and isinstance(fraction, np.ndarray):
         fraction = np.where(incomplete, fraction[incomplete.argmin()], fraction)
     axis = axis_for(whole, kind, weights)
     return Covariate(axis, axis.distance(whole) + fraction, whole, incomplete)
 
 
-def _split(name: str, values: Any) -> tuple[str, Any, Any]:
-    """The kind of values. Times become whole seconds and their fractions, so that nanoseconds survive."""
+class _Split(NamedTuple):
+    """Times are held as whole seconds and their fractions, so that nanoseconds survive. Numbers are left whole."""
+
+    kind: str
+    whole: Numbers
+    fraction: np.ndarray | float = 0.0
+
+
+def _split(name: str, values: ArrayLike) -> _Split:
     if (frame := as_frame(values)) is not None:
         values = frame[:, 0].to_native() if frame.shape[1] == 1 else read_numbers(name, values)
     check_not_categorical(name, values)
@@ -89,10 +103,10 @@ def _split(name: str, values: Any) -> tuple[str, Any, Any]:
         raise ValueError(f"{name} must have shape (rows,), but has shape {shape}.")
     if cells.values.dtype.kind not in "mM":
         numbers = numbers_of(name, cells)
-        return "numbers", numbers[:, 0] if numbers.ndim == 2 else numbers, 0.0
-    times, missing = cells.values.ravel(), cells.missing.ravel()
+        return _Split("numbers", numbers[:, 0] if numbers.ndim == 2 else numbers)
+    times, missing = np.ravel(cells.values), cells.missing.ravel()
     seconds = times.astype(f"{times.dtype.kind}8[s]")
     fine = np.datetime_data(times.dtype)[0] in ("ms", "us", "ns", "ps")
     fraction = (times - seconds) / np.timedelta64(1, "s") if fine else 0.0
     kind = "durations" if times.dtype.kind == "m" else _ZONED if cells.zoned else _NAIVE
-    return kind, np.where(missing, np.nan, seconds.astype(np.int64)), fraction
+    return _Split(kind, np.where(missing, np.nan, seconds.astype(np.int64)), fraction)

@@ -1,13 +1,13 @@
 """The arguments that constructors and `predict` have in common."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxloo._core.precision import immediately
 from jaxloo._core.tree import is_concrete
 from jaxloo._core.types import ArrayLike, Numbers
-from jaxloo._inputs.arrays import float_type, read_matrix, read_numbers
+from jaxloo._inputs.arrays import float_type, in_numpy_if_small, positive, read_matrix, read_numbers
 from jaxloo._inputs.frames import Names, by_name, check_aligned, column_names, index_digest
 from jaxloo._inputs.limits import check_memory
 from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO, check_finite, fill_incomplete, fill_incomplete_kernels
@@ -45,38 +45,53 @@ def read_response(y: ArrayLike, weights: ArrayLike, rows: int | None = None, bes
             raise ValueError(f"weights must have shape {y.shape[:1]}, one a row, but has shape {weights.shape}.")
         if not is_concrete(weights):
             return Given(y, weights, index)
-        check_finite("weights", weights)
-        with immediately():
-            least, counted = weights.min(), weights > 0
-            if least < 0:
-                raise ValueError(f"weights is negative ({least}) at row {weights.argmin()}; use 0 to drop a row.")
-            if not counted.any():
-                raise ValueError("weights are all zero, which leaves no rows; at least one must be positive.")
+        counted = _check_weights(in_numpy_if_small(weights))
     check_finite("y", y, names, counted, GIVE_WEIGHT_ZERO)
     return Given(y, weights, index)
 
 
-def check_rows(y: Any, rows: int) -> None:
+def _check_weights(weights: Numbers) -> Numbers:
+    """Returns the rows that count."""
+    check_finite("weights", weights)
+    with immediately():
+        least, counted = weights.min(), positive(weights)
+        if least.item() < 0:
+            raise ValueError(f"weights is negative ({least}) at row {weights.argmin()}; use 0 to drop a row.")
+        if not counted.any():
+            raise ValueError("weights are all zero, which leaves no rows; at least one must be positive.")
+    return counted
+
+
+def check_rows(y: Numbers, rows: int) -> None:
     if len(y) != rows:
         raise ValueError(f"y has {len(y)} rows but the predictors have {rows}; give one y for each row.")
 
 
-def read_design(X: Any, y: Any, weights: Any) -> tuple[Numbers, Given, Numbers | None]:
-    """Checked X, y and weights for a dense regression, and the incomplete rows, as from `fill_incomplete`."""
+class Problem(NamedTuple):
+    """A dense model's checked arguments."""
+
+    matrix: Numbers  # X, or the kernels
+    given: Given
+    incomplete: Numbers | None  # as from `fill_incomplete`
+
+
+def read_design(X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> Problem:
+    """Check X, y and the weights for a dense regression."""
     matrix = read_matrix("X", X)
     n, p = matrix.shape
     if p == 0:
         raise ValueError(f"X has shape {matrix.shape}; it needs at least one column.")
     y, weights, _ = given = read_response(y, weights, beside=X)
     if is_concrete(matrix):
+        # A copy of X and its basis, a factorisation's square matrices, and a copy of y.
         needed, dtype = 2 * n * p + 4 * min(n, p) ** 2 + y.size, float_type(matrix, y, weights=weights)
         check_memory(f"Factorising X of shape {(n, p)}", needed, dtype, "Use stream or matrix_free.", matrix)
     check_rows(y, n)
     matrix, incomplete = fill_incomplete("X", matrix, weights, column_names(X))
-    return matrix, given, incomplete
+    return Problem(matrix, given, incomplete)
 
 
-def read_kernels(K: Any, y: Any, weights: Any) -> tuple[Numbers, Given, Numbers | None]:
+def read_kernels(K: ArrayLike, y: ArrayLike, weights: ArrayLike) -> Problem:
     """`read_design`, for one kernel or a stack."""
     kernels = read_numbers("K", K)
     if kernels.ndim not in (2, 3) or kernels.shape[-1] != kernels.shape[-2] or 0 in kernels.shape:
@@ -86,16 +101,16 @@ def read_kernels(K: Any, y: Any, weights: Any) -> tuple[Numbers, Given, Numbers 
     if is_concrete(kernels):
         check_kernel_memory(kernels, n, kernels.size // n**2)
     kernels, incomplete = fill_incomplete_kernels(kernels, given.weights)
-    return kernels, given, incomplete
+    return Problem(kernels, given, incomplete)
 
 
-def check_kernel_memory(beside: Any, rows: int, count: int = 1) -> None:
+def check_kernel_memory(beside: Numbers, rows: int, count: int = 1) -> None:
     """A concrete kernel is decomposed in float64, whatever its own type."""
-    needed = (2 * count + 3) * rows**2
+    needed = (2 * count + 3) * rows**2  # each kernel and its copy, the eigenvectors, and the eigensolver's workspace
     check_memory(f"A kernel on {rows} rows", needed, np.float64, "Use additive, or ridge on features.", beside)
 
 
-def read_points(name: str, value: Any, width: int | None = None, names: Names = None) -> Any:
+def read_points(name: str, value: ArrayLike, width: int | None = None, names: Names = None) -> Numbers:
     """Points (rows, inputs), which may be given as (rows,) if there is one input."""
     points = read_numbers(name, by_name(value, names))
     points = points[:, None] if points.ndim == 1 and width in (None, 1) else points
@@ -104,7 +119,7 @@ def read_points(name: str, value: Any, width: int | None = None, names: Names = 
     return points
 
 
-def read_new_rows(new: Any, width: int, names: Names = None) -> Any:
+def read_new_rows(new: ArrayLike, width: int, names: Names = None) -> Numbers:
     """Checked rows to predict at."""
     rows = read_numbers("new", by_name(new, names))
     if rows.ndim != 2 or rows.shape[1] != width:

@@ -1,6 +1,7 @@
 """Data frames and series: their column names, and their indexes."""
 
 import zlib
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -8,12 +9,13 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import ArrayLike, Numbers
 
-Names = tuple[Any, ...] | None
+Names = tuple[Hashable, ...] | None
 _PLAIN = (np.ndarray, jax.Array, np.generic, float, int, list, tuple)  # not worth asking narwhals about
 
 
-def as_frame(data: Any) -> nw.DataFrame[Any] | None:
+def as_frame(data: ArrayLike) -> nw.DataFrame[Any] | None:
     """`data` as a narwhals frame, or None if it is not a frame."""
     if isinstance(data, _PLAIN):
         return None
@@ -21,7 +23,7 @@ def as_frame(data: Any) -> nw.DataFrame[Any] | None:
     return frame if isinstance(frame, nw.DataFrame) else None
 
 
-def as_series(data: Any) -> nw.Series[Any] | None:
+def as_series(data: ArrayLike) -> nw.Series[Any] | None:
     """`data` as a narwhals series, or None. A pandas index or extension array counts as one."""
     if isinstance(data, _PLAIN):
         return None
@@ -32,23 +34,24 @@ def as_series(data: Any) -> nw.Series[Any] | None:
     return series if isinstance(series, nw.Series) else None
 
 
-def is_categorical(data: Any) -> bool:
+def is_categorical(data: ArrayLike) -> bool:
     series = as_series(data)
     return series is not None and series.dtype in (nw.Categorical, nw.Enum)
 
 
-def column_names(data: Any) -> Names:
+def column_names(data: ArrayLike) -> Names:
     frame = as_frame(data)
     return None if frame is None else tuple(frame.columns)
 
 
-def by_name(new: Any, names: Names) -> Any:
+def by_name(new: ArrayLike, names: Names) -> ArrayLike:
     """A frame's columns in the order of `names`, if it is a frame and there are names."""
     if names is None or (frame := as_frame(new)) is None:
         return new
-    if missing := [name for name in names if name not in frame.columns]:
+    columns: list[Hashable] = list(frame.columns)
+    if missing := [name for name in names if name not in columns]:
         raise ValueError(f"The new data lacks the columns {missing}, which the fit uses.")
-    return frame[:, [frame.columns.index(name) for name in names]].to_native()
+    return frame[:, [columns.index(name) for name in names]].to_native()
 
 
 def place(index: tuple[int, ...], names: Names = None) -> str:
@@ -58,7 +61,8 @@ def place(index: tuple[int, ...], names: Names = None) -> str:
     return "" if not index else f" at row {index[0]}" if len(index) == 1 else f" at index {index}"
 
 
-def _index_of(value: Any) -> Any:
+def _index_of(value: ArrayLike) -> ArrayLike:
+    """Its pandas index, or None."""
     pandas = nw.dependencies.get_pandas()
     return value.index if pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series) else None
 
@@ -70,7 +74,7 @@ def _misaligned(name: str, other: str) -> ValueError:
     )
 
 
-def check_aligned(arguments: dict[str, Any]) -> None:
+def check_aligned(arguments: Mapping[str, ArrayLike]) -> None:
     """Rows are matched by position, so pandas objects must agree on what each position is."""
     indexed = [(name, index) for name, value in arguments.items() if (index := _index_of(value)) is not None]
     for name, index in indexed[1:]:
@@ -78,7 +82,7 @@ def check_aligned(arguments: dict[str, Any]) -> None:
             raise _misaligned(name, indexed[0][0])
 
 
-def index_digest(*arguments: Any) -> np.ndarray | None:
+def index_digest(*arguments: ArrayLike) -> np.ndarray | None:
     """A checksum of the first pandas index among the arguments. Unlike the index, it can cross `jit` as data."""
     index = next((index for value in arguments if (index := _index_of(value)) is not None), None)
     if index is None:
@@ -89,7 +93,7 @@ def index_digest(*arguments: Any) -> np.ndarray | None:
     return np.array(zlib.crc32(pandas.util.hash_pandas_object(index, categorize=False).to_numpy()), np.uint32)
 
 
-def check_index(name: str, value: Any, digest: Any) -> None:
+def check_index(name: str, value: ArrayLike, digest: Numbers | None) -> None:
     """`check_aligned`, for an argument that comes after the data, of which only `index_digest` is left."""
     if digest is not None and is_concrete(digest) and (own := index_digest(value)) is not None and own != int(digest):
         raise _misaligned(name, "the smoother's data")

@@ -4,20 +4,21 @@ import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 import psutil
+from jax.typing import DTypeLike
 
 from jaxloo._core.precision import immediately
 from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import Numbers
 
 _LEAST_BYTES = 2**28  # any machine that runs JAX has this much, so a small job asks nothing of the system
 OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def check_memory(job: str, count: float, dtype: Any, remedy: str, beside: Any = None) -> None:
+def check_memory(job: str, count: float, dtype: DTypeLike, remedy: str, beside: Numbers | None = None) -> None:
     """Refuse a job that needs `count` numbers at once, if they plainly cannot fit where the array `beside` is.
 
     NumPy data is bound for JAX's default device. With no array, the job is in the host's memory.
@@ -29,7 +30,7 @@ def check_memory(job: str, count: float, dtype: Any, remedy: str, beside: Any = 
         )
 
 
-def _bytes_beside(array: Any) -> float:
+def _bytes_beside(array: Numbers) -> float:
     if not isinstance(array, jax.Array) or not is_concrete(array):
         shards = 1 if is_concrete(array) else jax.device_count()  # traced data may turn out to be sharded
         with immediately():
@@ -38,7 +39,7 @@ def _bytes_beside(array: Any) -> float:
     return device_bytes(array.sharding.device_set, shards)
 
 
-def device_bytes(devices: set[Any], shards: int) -> float:
+def device_bytes(devices: set[jax.Device], shards: int) -> float:
     """The room for data that is cut into this many parts, over these devices."""
     local = [device for device in devices if device.process_index == jax.process_index()]
     limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in local]

@@ -1,7 +1,5 @@
 """Missing values: refused in rows that count, and filled in rows of weight zero."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -9,30 +7,34 @@ from jax import Array
 
 from jaxloo._core.platforms import on_one_cpu
 from jaxloo._core.precision import immediately, jit, prepare
-from jaxloo._core.tree import is_concrete
+from jaxloo._core.tree import is_concrete, namespace
+from jaxloo._core.types import Numbers
 from jaxloo._inputs import sentinels
-from jaxloo._inputs.arrays import on_host
+from jaxloo._inputs.arrays import in_numpy_if_small, on_host, positive
 from jaxloo._inputs.frames import Names, place
 
 GIVE_WEIGHT_ZERO = "give its row weight zero, or replace it"
+_LEAST_SENTINEL_BYTES = 4  # a shorter integer cannot be `sentinels.RATIO` times another
+_KERNEL_RATIO = 1e12  # a kernel squares its inputs, and this lets a code of 999999 through with three digits left
+_IMPLICIT_ZEROS = 2  # `far_cells` treats any more copies of a value as it does two
 
 
 def check_finite(
-    name: str, array: Any, names: Names = None, rows: Any = None, remedy: str = "remove or replace it"
+    name: str, array: Numbers, names: Names = None, rows: Numbers | None = None, remedy: str = "remove or replace it"
 ) -> None:
     """Raise if a concrete array holds NaN or infinity, in the given `rows` (a mask) or anywhere."""
     if not is_concrete((array, rows)) or array.dtype.kind in "biu":
         return
+    array, rows = in_numpy_if_small((array, rows))
     with immediately(), np.errstate(all="ignore"):
         if np.isfinite(array.sum()):
             return
-        xp = array.__array_namespace__() if rows is None or isinstance(rows, np.ndarray) else jnp
-        bad = ~xp.isfinite(array) & (True if rows is None else rows.reshape(-1, *[1] * (array.ndim - 1)))
-        found = bad.any()
-    if found:
-        bad = on_host(bad)
-        index = tuple(int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
-        raise _not_finite(name, on_host(array)[index], index, names, remedy)
+        counted = True if rows is None else rows.reshape(-1, *[1] * (array.ndim - 1))
+        bad = ~namespace((array, rows)).isfinite(array) & counted
+        if not bad.any():
+            return
+    index = tuple(int(i) for i in np.unravel_index(on_host(bad).argmax(), bad.shape))
+    raise _not_finite(name, on_host(array)[index], index, names, remedy)
 
 
 def _not_finite(name: str, value: float, index: tuple[int, ...], names: Names, remedy: str) -> ValueError:
@@ -40,7 +42,7 @@ def _not_finite(name: str, value: float, index: tuple[int, ...], names: Names, r
     return ValueError(f"{name} has {kind}{place(index, names)}; {remedy}.")
 
 
-def column_lengths(matrix: Any) -> np.ndarray:
+def column_lengths(matrix: Numbers) -> np.ndarray:
     """The one pass over concrete data. A length is not finite if a cell is not, and is long if a cell is large."""
     if not isinstance(matrix, np.ndarray):
         return np.sqrt(on_host(prepare(_column_squares, matrix)))
@@ -51,7 +53,7 @@ def column_lengths(matrix: Any) -> np.ndarray:
 
 @jit()
 def _column_squares(matrix: Array) -> Array:
-    return jnp.sum(matrix.astype(jnp.promote_types(matrix.dtype, jnp.float32)) ** 2, axis=0)
+    return jnp.sum(matrix.astype(matrix.dtype if matrix.dtype == jnp.float64 else jnp.float32) ** 2, axis=0)
 
 
 @jit("axis")
@@ -59,15 +61,15 @@ def _take_on_device(matrix: Array, positions: Array, axis: int) -> Array:
     return jnp.take(matrix, positions, axis)
 
 
-def _take(matrix: Any, positions: Any, axis: int) -> np.ndarray:
+def _take(matrix: Numbers, positions: np.ndarray | int, axis: int) -> np.ndarray:
     if isinstance(matrix, np.ndarray):
         return matrix[positions] if axis == 0 else matrix[:, positions]
     return on_host(prepare(_take_on_device, matrix, positions, axis=axis))
 
 
 def fill_incomplete(
-    name: str, covariates: Any, weights: Any, names: Names = None, refuse_sentinels: bool = True
-) -> tuple[Any, Any]:
+    name: str, covariates: Numbers, weights: Numbers | None, names: Names = None, refuse_sentinels: bool = True
+) -> tuple[Numbers, Numbers | None]:
     """Covariates, (n,) or (n, p), that are safe to compute with, and the rows (n,) that had to be filled, or None.
 
     A missing value or a sentinel raises if its row is known to count. If that is not known until the weights
@@ -75,9 +77,9 @@ def fill_incomplete(
     """
     if not is_concrete(covariates):
         return (covariates, None) if weights is None else prepare(_fill_traced, covariates)
-    if covariates.dtype.kind in "biu" and covariates.dtype.itemsize < 4:  # too short to hold a sentinel
+    if covariates.dtype.kind in "biu" and covariates.dtype.itemsize < _LEAST_SENTINEL_BYTES:
         return covariates, None
-    matrix: Any = np.asarray(covariates) if on_one_cpu(covariates) else covariates
+    matrix = np.asarray(covariates) if on_one_cpu(covariates) else covariates
     matrix = matrix[:, None] if matrix.ndim == 1 else matrix
     lengths = column_lengths(matrix)
     if not len(sentinels.could_hold_sentinel(lengths)):
@@ -102,18 +104,18 @@ def fill_incomplete(
     return matrix if covariates.ndim == 2 else matrix[:, 0], incomplete | more
 
 
-def _counted(weights: Any, rows: int) -> np.ndarray:
+def _counted(weights: Numbers | None, rows: int) -> np.ndarray:
     """The rows that may count."""
     return on_host(weights) > 0 if weights is not None and is_concrete(weights) else np.ones(rows, bool)
 
 
-def _filled(matrix: Any, rows: np.ndarray, counted: np.ndarray) -> Any:
+def _filled(matrix: Numbers, rows: np.ndarray, counted: np.ndarray) -> Numbers:
     """With a row that counts in place of these, which leaves every column's range as it was."""
     if not rows.any():
         return matrix
     filler = _take(matrix, int((counted & ~rows).argmax()), 0)
     with immediately():
-        return matrix.__array_namespace__().where(rows[:, None], filler, matrix)
+        return namespace(matrix).where(rows[:, None], filler[None], matrix)
 
 
 def _unusable(column: np.ndarray, counted: np.ndarray, ratio: float) -> np.ndarray:
@@ -136,10 +138,12 @@ def _refusal(name: str, value: float, index: tuple[int, ...], names: Names) -> V
 @jit()
 def _fill_traced(covariates: Array) -> tuple[Array, Array]:
     finite = jnp.isfinite(covariates)
-    return jnp.where(finite, covariates, 0), ~jnp.all(finite.reshape(len(finite), -1), axis=1)
+    return jnp.where(finite, covariates, jnp.zeros_like(covariates)), ~jnp.all(finite.reshape(len(finite), -1), axis=1)
 
 
-def fill_incomplete_sparse(name: str, matrix: scipy.sparse.csr_array, weights: Any) -> tuple[Any, Any]:
+def fill_incomplete_sparse(
+    name: str, matrix: scipy.sparse.csr_array, weights: Numbers | None
+) -> tuple[scipy.sparse.csr_array, np.ndarray | None]:
     """`fill_incomplete` for a sparse matrix, whose filled rows are zero."""
     sizes = np.abs(matrix.data)
     if sizes.max(initial=0) < sentinels.RATIO:
@@ -150,7 +154,7 @@ def fill_incomplete_sparse(name: str, matrix: scipy.sparse.csr_array, weights: A
     for j in np.unique(matrix.indices[~(sizes / sentinels.RATIO < max(typical, 1))]).tolist():
         stored = slice(*by_column.indptr[j : j + 2])
         rows = by_column.indices[stored]
-        zeros = min(int(total - np.count_nonzero(counted[rows])), 2)  # two stand for all that are not stored
+        zeros = min(int(total - np.count_nonzero(counted[rows])), _IMPLICIT_ZEROS)
         column = np.r_[by_column.data[stored], np.zeros(zeros)]
         bad = _unusable(column, np.r_[counted[rows], np.ones(zeros, bool)], sentinels.RATIO)[: len(rows)]
         if is_concrete(weights) and (refused := bad & counted[rows]).any():
@@ -162,17 +166,14 @@ def fill_incomplete_sparse(name: str, matrix: scipy.sparse.csr_array, weights: A
     return scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape), incomplete
 
 
-_KERNEL_RATIO = 1e12  # a kernel squares its inputs, and this lets a code of 999999 through with three digits left
-
-
-def fill_incomplete_kernels(kernels: Any, weights: Any) -> tuple[Any, Any]:
+def fill_incomplete_kernels(kernels: Numbers, weights: Numbers | None) -> tuple[Numbers, Numbers | None]:
     """`fill_incomplete` for kernels (..., n, n). A bad input spoils a row and a column, so the diagonal shows it."""
     if not is_concrete(kernels):
         return (kernels, None) if weights is None else prepare(_fill_traced_kernels, kernels, weights)
     n = kernels.shape[-1]
     counted = _counted(weights, n)
     with immediately(), np.errstate(all="ignore"):
-        xp = kernels.__array_namespace__()
+        xp = namespace(kernels)
         incomplete = np.zeros(n, bool)
         for k, diagonal in enumerate(on_host(xp.linalg.diagonal(kernels)).reshape(-1, n).astype(np.float64)):
             bad = _unusable(diagonal, counted, _KERNEL_RATIO)
@@ -182,16 +183,22 @@ def fill_incomplete_kernels(kernels: Any, weights: Any) -> tuple[Any, Any]:
             incomplete |= bad
         if not incomplete.any() and np.isfinite(kernels.sum()):
             return kernels, None
-        needed = counted & ~incomplete
-        incomplete |= ~counted & on_host(xp.any(~xp.isfinite(kernels) & needed, axis=-1)).reshape(-1, n).any(axis=0)
-        unneeded = ~(needed[:, None] & needed) & ~xp.isfinite(kernels)
-        kernels = xp.where(unneeded | incomplete[:, None] | incomplete, 0, kernels)
+        needed, not_finite = counted & ~incomplete, ~xp.isfinite(kernels).reshape(-1, n, n)
+        incomplete |= ~counted & on_host(xp.any(not_finite & needed[None, None], axis=(0, 2)))
+        cleared = (not_finite & _in_row_or_column(~needed)) | _in_row_or_column(incomplete)
+        kernels = xp.where(cleared.reshape(kernels.shape), 0, kernels)
     check_finite("K", kernels, remedy=GIVE_WEIGHT_ZERO)
     return kernels, incomplete
 
 
 @jit()
 def _fill_traced_kernels(kernels: Array, weights: Array) -> tuple[Array, Array]:
-    finite = jnp.isfinite(kernels)
-    incomplete = jnp.any((~finite & (weights > 0)).reshape(-1, *kernels.shape[-2:]), axis=(0, 2))
-    return jnp.where(finite & ~(incomplete[:, None] | incomplete), kernels, 0), incomplete
+    not_finite = ~jnp.isfinite(kernels).reshape(-1, *kernels.shape[-2:])
+    incomplete = jnp.any(not_finite & positive(weights)[None, None], axis=(0, 2))
+    cleared = not_finite | _in_row_or_column(incomplete)
+    return jnp.where(cleared.reshape(kernels.shape), jnp.zeros_like(kernels), kernels), incomplete
+
+
+def _in_row_or_column(rows: Numbers) -> Numbers:
+    """The cells (1, n, n) of a stack of kernels that involve any of these rows."""
+    return rows[None, :, None] | rows[None, None, :]

@@ -1,18 +1,17 @@
 """Flags and counts."""
 
 import numbers
-from typing import Any
 
 import numpy as np
 
 
-def check_flag(name: str, value: Any) -> bool:
+def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, but is {value!r}.")
     return bool(value)
 
 
-def check_count(name: str, value: Any, least: int) -> int:
+def check_count(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a Python integer, but is {value!r}.")
     if int(value) < least:

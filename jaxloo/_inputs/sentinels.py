@@ -6,11 +6,11 @@ heavy tail is the gap below it, and what sets it apart from a softmax's largest 
 
 from collections.abc import Iterator
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxloo._inputs.frames import Names, place
+from jaxloo._linalg.arithmetic import masked
 
 RATIO = 1e9  # of a cell to the spread of the rest, which leaves seven digits
 _LEAST_CODE = 999.0  # no smaller cell is a sentinel, whatever the column's units
@@ -18,7 +18,7 @@ _SMALL_CODE_ALLOWANCE = 100  # a code such as 999999, in a column of small units
 _LEAST_REPEATED_CODE = 1e14  # a smaller one, among cells that are all equal, is a dummy in odd units and fits well
 _MOST_CODES = 3  # different ones in a column, unless they are a small share of its values
 _WIDEST_MEASUREMENT = 1e3  # its range over that of evenly spaced values; a bump's tail spans far more
-_SAMPLE_ROWS = 16
+_SAMPLE_ROWS = 16  # enough to bound a column's spread from below, and few enough to cost nothing beside a pass
 
 
 def sample_of(rows: np.ndarray | range) -> np.ndarray:
@@ -39,6 +39,7 @@ def suspects(lengths: np.ndarray, sample: np.ndarray) -> np.ndarray:
         least = np.min(gaps, axis=0, where=gaps > 0, initial=np.inf)
         # Among few distinct values, even the least gap may be one to a sentinel.
         spread = np.where(np.count_nonzero(gaps > 0, axis=0) > _MOST_CODES, least, np.minimum(least, 1))
+        # The half allows for a cell's distance from the rest being more than its size.
         return columns[~(lengths[columns] < RATIO * spread / 2)]
 
 
@@ -57,21 +58,22 @@ def far_cells(column: np.ndarray, ratio: float = RATIO) -> np.ndarray:
         least = ratio * max(abs(centre), 1) if far.sum() == 1 else max(ratio * abs(centre), _LEAST_REPEATED_CODE)
         return far if np.ptp(values) >= least else nothing
     distances = np.sort(np.abs(values - centre))
+    # Sentinels may be up to a quarter of the distinct values, or a few of them if that is at most half.
     first = count - max(count // 4, min(count // 2, _MOST_CODES))
-    reach, beyond = distances[first - 1 : -1], distances[first:]
+    spread, beyond = distances[first - 1 : -1], distances[first:]  # the two sides of each gap that may set them apart
     even_range = count * np.partition(np.diff(values), count // 4)[count // 4]  # at the lower quartile of the steps
-    measured = (count > 2 * _MOST_CODES) & (reach <= _WIDEST_MEASUREMENT * even_range)
-    least = np.where(measured, np.clip(_SMALL_CODE_ALLOWANCE * ratio * reach, _LEAST_CODE, ratio), ratio)
-    gaps = np.flatnonzero(beyond >= np.maximum(ratio * reach, least))
-    return np.abs(column - centre) > reach[gaps[0]] if len(gaps) else nothing
+    measured = (count > 2 * _MOST_CODES) & (spread <= _WIDEST_MEASUREMENT * even_range)
+    least = np.where(measured, np.clip(_SMALL_CODE_ALLOWANCE * ratio * spread, _LEAST_CODE, ratio), ratio)
+    gaps = np.flatnonzero(beyond >= np.maximum(ratio * spread, least))
+    return np.abs(column - centre) > spread[gaps[0]] if len(gaps) else nothing
 
 
 def plainly_holds_sentinel(matrix: Array, counted: Array) -> Array:
     """`far_cells` for traced data, without a sort: most of some column is tiny beside a huge cell, yet not zero."""
-    sizes = jnp.abs(matrix) * counted[:, None]
-    largest = jnp.max(sizes, axis=0)
-    tiny = (sizes < largest / RATIO) & (sizes > 0)
-    return jnp.any((largest >= RATIO) & (2 * jnp.sum(tiny, axis=0) >= jnp.sum(sizes > 0, axis=0)))
+    sizes = masked(abs(matrix), counted[:, None])
+    largest = sizes.max(axis=0)
+    tiny = (sizes < largest[None] / RATIO) & (sizes > 0)
+    return ((largest >= RATIO) & (2 * tiny.sum(axis=0) >= (sizes > 0).sum(axis=0))).any()
 
 
 def sentinel_error(name: str, value: float, index: tuple[int, ...], names: Names) -> ValueError:

@@ -1,9 +1,10 @@
 """Dates and durations that are held as Python objects."""
 
 import datetime
-from typing import Any
 
 import numpy as np
+
+from jaxloo._core.types import ArrayLike
 
 DATES = (datetime.date, np.datetime64)
 DURATIONS = (datetime.timedelta, np.timedelta64)
@@ -17,7 +18,7 @@ def from_objects(name: str, items: np.ndarray) -> tuple[np.ndarray, bool]:
     return np.array([_from_object(item) for item in items]), zoned.pop()
 
 
-def _from_object(item: Any) -> np.datetime64 | np.timedelta64:
+def _from_object(item: ArrayLike) -> np.datetime64 | np.timedelta64:
     if hasattr(item, "to_numpy"):  # pandas' own types, whose nanoseconds NumPy would drop
         return item.to_numpy()
     if getattr(item, "tzinfo", None) is not None:
@@ -28,7 +29,7 @@ def _from_object(item: Any) -> np.datetime64 | np.timedelta64:
 def to_objects(times: np.ndarray, zoned: bool) -> np.ndarray:
     """Objects that are equal for equal times, whatever unit those were held in."""
 
-    def one(time: Any) -> Any:
+    def one(time: np.datetime64 | np.timedelta64) -> object:
         if (coarse := time.astype(f"{times.dtype.kind}8[us]")) != time:
             return time  # Python's types have no nanoseconds
         item = coarse.item()

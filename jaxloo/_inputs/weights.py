@@ -1,12 +1,12 @@
 """The rows' weights."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxloo._core.precision import numpy_or_jit, prepare
 from jaxloo._core.tree import Tree, namespace, static
+from jaxloo._core.types import Numbers
 from jaxloo._inputs.arrays import own
 
 
@@ -27,12 +27,12 @@ class Weights(Tree):
         return (self.total > 0) & (self.total < np.inf)
 
 
-def weigh(weights: Any, rows: int, dtype: Any) -> Weights:
+def weigh(weights: Numbers | None, rows: int, dtype: DTypeLike) -> Weights:
     """Summarise checked weights, or None. Bad traced ones give a total of NaN."""
     if weights is not None:
         return prepare(_summarised, own(weights, dtype))
-    count: Any = np.array(rows, dtype)
-    return Weights(values=own(np.ones(rows, dtype), dtype), total=count, count=count, given=False)
+    count = np.array(rows, dtype)
+    return Weights(values=own(np.ones(rows, dtype), dtype), total=count, count=count, given=False)  # type: ignore[arg-type]
 
 
 @numpy_or_jit()

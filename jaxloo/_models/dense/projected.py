@@ -1,6 +1,6 @@
 """The smoother that a basis and an engine make together."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +36,8 @@ class Projected(Smoother):
     floor: Floor | None = None
     intercept: bool = static()
     refits_rows: bool = static(default=False)  # whether LOO refits literally the rows that the basis cannot resolve
+
+    uses_namespace: ClassVar[bool] = True
 
     def prepared(self, log_lams: Numbers | None = None, direct: bool = False) -> Smoother:
         if self.floor is not None and log_lams is not None and log_lams.ndim == 1:

@@ -170,9 +170,9 @@ def _read_piece(piece: Piece, first: Piece, seen: int) -> _Checked:
     return _Checked(matrix, y.reshape(len(y), -1), w, lengths)
 
 
-def _factor(rows: np.ndarray, w: np.ndarray, origin: np.ndarray, intercept: bool) -> np.ndarray:
+def _factor(rows: np.ndarray, w: np.ndarray, origin: np.ndarray, intercept: bool) -> Numbers:
     """R for the columns [1, rows − origin]. Only its first column is sure to be triangular."""
-    qr = orthonormalise(*jax.device_put((rows, w)), intercept, computed=False)
+    qr = orthonormalise(jax.device_put(rows), jax.device_put(w), intercept, computed=False)
     centre, R = jax.tree.map(np.asarray, (qr.centre, qr.factors.R))
     mean = np.append(1, centre.origin - origin + centre.offset)
     return np.vstack([math.sqrt(w.sum()) * mean, np.pad(R, ((0, 0), (1, 0)))])
@@ -259,7 +259,7 @@ def _from_factor(
         "weights": small.weights.replace(count=np.float64(count), total=R[0, 0] ** 2),
         "response": small.response.replace(
             summary=summary.replace(
-                level=(origin + offset)[p:], outside_rss=masked(summary.outside_rss, outside_df > 0)
+                level=(origin + offset)[p:], outside_rss=masked(summary.outside_rss, bool(outside_df > 0))
             )
         ),
         "basis": basis.replace(free_df=basis.free_df + int(intercept), outside_df=outside_df),
@@ -271,7 +271,7 @@ def _from_factor(
 
 
 @jit()
-def loo_sums(smoother: Streamed, grid: Array, rows: Numbers, w: Array) -> Array:
+def loo_sums(smoother: Streamed, grid: Array, rows: Array, w: Array) -> Array:
     """`Hat.loo_total` over one chunk, at each point of the grid."""
     assert isinstance(smoother.model, Linear)
     p, q, summary = len(smoother.to_basis), smoother.basis.free.shape[1], smoother.response.summary

@@ -1,5 +1,6 @@
 """LOO for a streamed smoother, from a second pass over its data."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -48,7 +49,8 @@ def stream_loo(
         for rows, w, _ in read_chunks(X, y, weights, progress):
             if rows.shape[1] != len(smoother.to_basis) + smoother.response.y.shape[1]:
                 raise ValueError("The data has other columns than those that stream read.")
-            sums, count = sums + np.asarray(loo_sums(smoother, grid, rows, w)), count + int(np.count_nonzero(w))
+            sums = sums + np.asarray(loo_sums(smoother, grid, *jax.device_put((rows, w))))
+            count += int(np.count_nonzero(w))
         if count != smoother.weights.count:
             raise ValueError(
                 f"The data has {count} rows, but stream read {int(smoother.weights.count)}; pass the same again."

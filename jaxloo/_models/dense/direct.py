@@ -150,7 +150,7 @@ def _exact_complements(W: Array, leverages: Array, n: int) -> Array:
         return lax.dynamic_update_index_in_dim(complements, value, row, 0, allow_negative_indices=False), next_row
 
     # The last row is taken whatever its leverage, which costs less than compiling a search for the first.
-    return lax.while_loop(lambda state: state[1] >= 0, one_row, (1 - leverages[:n], np.int32(n - 1)))[0]
+    return lax.while_loop(lambda state: state[1] >= 0, one_row, (1 - leverages[:n], np.int32(n - 1)))[0]  # type: ignore[arg-type]
 
 
 def _dual(A: Array, q: Array | None, y: Array, root: Array) -> DirectSolution:

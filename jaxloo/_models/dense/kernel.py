@@ -122,9 +122,9 @@ class KernelRoots(Reduced):
     def widened(self, extra: int) -> Self:
         k, n, bottom = self.owners.count, len(self.active), self.stack.bottom
         assert bottom is not None
-        bottom = np.pad(bottom.reshape(k, n, n), [(0, 0), (0, extra), (0, extra)]).reshape(-1, n + extra)
+        roots = np.pad(bottom.reshape(k, n, n), [(0, 0), (0, extra), (0, extra)])
         return self.replace(
-            stack=self.stack.replace(bottom=bottom),
+            stack=self.stack.replace(bottom=roots.reshape(-1, n + extra)),
             owners=_owners(k, n + extra),
             active=padded_to(self.active, n + extra),
             log_unit=padded_to(self.log_unit.reshape(k, n), n + extra, -np.inf, axis=1).ravel(),

@@ -28,7 +28,9 @@ from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO, column_lengths
 from jaxloo._inputs.options import check_flag
 from jaxloo._inputs.sentinels import StreamCheck
 from jaxloo._linalg.arithmetic import masked, squares
+from jaxloo._linalg.factorisations import Cholesky, cholesky
 from jaxloo._linalg.host import aligned
+from jaxloo._linalg.products import gram
 from jaxloo._linalg.tolerances import negligible
 from jaxloo._models.dense.hat import ProjectedHat
 from jaxloo._models.dense.linear import Linear
@@ -172,10 +174,20 @@ def _read_piece(piece: Piece, first: Piece, seen: int) -> _Checked:
 
 def _factor(rows: np.ndarray, w: np.ndarray, origin: np.ndarray, intercept: bool) -> Numbers:
     """R for the columns [1, rows − origin]. Only its first column is sure to be triangular."""
-    qr = orthonormalise(jax.device_put(rows), jax.device_put(w), intercept, computed=False)
+    on_device = jax.device_put((rows, w, origin))
+    # A column of ones spares a well-conditioned chunk the pass that `orthonormalise` takes to centre it.
+    upper, _, accurate = _cholesky_with_ones(*on_device)
+    if accurate:
+        return upper
+    qr = orthonormalise(on_device[0], on_device[1], intercept, computed=False)
     centre, R = jax.tree.map(np.asarray, (qr.centre, qr.factors.R))
     mean = np.append(1, centre.origin - origin + centre.offset)
     return np.vstack([math.sqrt(w.sum()) * mean, np.pad(R, ((0, 0), (1, 0)))])
+
+
+@jit()
+def _cholesky_with_ones(rows: Array, w: Array, origin: Array) -> Cholesky:
+    return cholesky(gram(w, rows, lambda block: jnp.pad(block - origin[None], ((0, 0), (1, 0)), constant_values=1)))
 
 
 @jit()

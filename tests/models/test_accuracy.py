@@ -8,6 +8,7 @@ import pytest
 from oracles import close
 
 import jaxloo as jl
+from jaxloo._core import small
 
 N, P = 40, 28
 
@@ -58,6 +59,12 @@ def test_ridge(kind, groups):
     close(jl.loo_residuals(smoother, np.log(lam)), r, 1e-8)
     spread = X.std(axis=0) + (X.std(axis=0) == 0)
     close(jl.fit(smoother, np.log(lam)).coef * spread, coef * spread, 1e-7)
+
+
+@pytest.mark.parametrize("kind", ["scales", "collinear", "missing-code", "weights", "dummies", "wide"])
+def test_ridge_when_its_set_up_is_compiled(kind, monkeypatch):
+    monkeypatch.setattr(small, "NUMPY_NUMBERS", 0)
+    test_ridge(kind, None)
 
 
 @pytest.mark.parametrize(("rows", "groups"), [(N, None), (15, None), (15, np.arange(P) % 2)])
@@ -179,6 +186,12 @@ def test_unpenalised_columns_that_really_differ_keep_their_df(kind):
     fit, rtol = jl.fit(jl.penalized(X, y, S, weights=w), 0.0), {"plain": 1e-12, "close": 1e-6}.get(kind, 1e-3)
     close(fit.df, h.sum(), rtol)
     close(fit.coef, coef, rtol)
+
+
+@pytest.mark.parametrize("kind", ["close", "powers", "weights"])
+def test_unpenalised_columns_when_the_set_up_is_compiled(kind, monkeypatch):
+    monkeypatch.setattr(small, "NUMPY_NUMBERS", 0)
+    test_unpenalised_columns_that_really_differ_keep_their_df(kind)
 
 
 def test_rounding_in_an_unpenalised_row_is_not_a_penalty():

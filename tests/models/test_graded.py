@@ -6,6 +6,8 @@ import pytest
 from oracles import by_qr, close
 
 import jaxloo as jl
+from jaxloo._core import small
+from jaxloo._core.precision import numpy_or_jit
 from jaxloo._linalg.svd import finished, svd_by_eigh
 from jaxloo._models.dense import orthonormal
 
@@ -45,6 +47,13 @@ def test_ridge(kind, shape):
     close(jl.df(smoother, -np.inf), min(shape[0] - 1, shape[1] + 1) - 3.0 * ("repeated" in kind))
 
 
+@pytest.mark.usefixtures("no_slow_routes")
+@pytest.mark.parametrize("kind", ["decaying", "repeated, scaled"])
+def test_wide_ridge_when_its_set_up_is_compiled(kind, monkeypatch):
+    monkeypatch.setattr(small, "NUMPY_NUMBERS", 0)
+    test_ridge(kind, WIDE)
+
+
 def test_only_repeated_rows_can_be_left_out_of_an_interpolation():
     X, y, w = graded("repeated", WIDE)
     r = np.asarray(jl.loo_residuals(jl.ridge(X, y, weights=w), -np.inf))
@@ -73,13 +82,14 @@ def test_members_of_a_batch_take_their_own_routes(shape):
 
 
 @pytest.mark.parametrize(("dtype", "decades", "tolerance"), [(np.float64, 14, 1e-12), (np.float32, 5, 1e-5)])
-def test_each_singular_value_keeps_its_digits(dtype, decades, tolerance):
+@pytest.mark.parametrize("held", [np.asarray, jax.device_put], ids=["numpy", "jax"])
+def test_each_singular_value_keeps_its_digits(held, dtype, decades, tolerance):
     """Orthogonal columns have their lengths as singular values. Here they come in threes, and some are zero."""
     lengths, active = np.repeat(np.logspace(0, -decades, 44), 3), np.arange(135) < 132
     columns = np.pad(np.linalg.qr(random.normal(size=(132, 132)))[0] * lengths, (0, 3))
     matrix = columns[:, random.permutation(135)].astype(dtype)
-    rough, enough = jax.jit(svd_by_eigh)(matrix, active)
-    u, s, _ = finished(rough, active)
+    first, enough = numpy_or_jit()(svd_by_eigh)(held(matrix), active)
+    u, s, _ = finished(first, active)
     assert not enough
     np.testing.assert_allclose(np.sort(s[:132])[::-1], lengths, tolerance)
     close(u.T @ u, np.eye(135), tolerance)

@@ -1,38 +1,80 @@
-"""The routes that only large data takes: BLAS, blocks of rows, coarse scans and chunks of a caller's batch."""
+"""The routes that only large data takes: BLAS, blocks of rows, coarse scans and chunks of a caller's batch.
+
+The thresholds are lowered, so that small data takes them.
+"""
 
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
-import scipy.special
 from oracles import by_qr, close
 
 import jaxloo as jl
+from jaxloo._core.rows import map_rows
+from jaxloo._linalg import host
 from jaxloo._models.dense import wide
+from jaxloo._models.dense.projected import Projected
 
 random = np.random.default_rng(0)
+TALL, WIDE = (1201, 13), (19, 301)
+N, P = TALL
+LOWERED = {
+    "_core.small": {"NUMPY_NUMBERS": 2**12},
+    "_core.rows": {"BLOCK_NUMBERS": 2**11},
+    "_core.chunks": {"_CACHED_NUMBERS": 2**12},
+    "_linalg.host": {"_LEAST_NUMBERS": 2**12, "_LEAST_WIDTH": 8, "_BLOCK_ROWS": 500},
+    "_linalg.products": {"_PANEL_WIDTH": 12},
+    "_linalg.svd": {"_LEAST_SPLIT": 8},
+    "_models.dense.basis": {"_EXPENSIVE_PASS": 2**15},
+    "_models.dense.wide": {"LEAST_ROTATED": 16, "LARGE": 32},
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def lowered_thresholds():
+    """Compiled code has the thresholds built in, so none is carried into this module or out of it."""
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        for module, thresholds in LOWERED.items():
+            for name, value in thresholds.items():
+                patch.setattr(f"jaxloo.{module}.{name}", value)
+        yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def expensive_steps(monkeypatch):
+    """Make a search believe that it can afford only a coarse scan."""
+    costs = Projected.costs.fget
+    monkeypatch.setattr(Projected, "costs", property(lambda smoother: costs(smoother)._replace(step=1e10)))
+
+
+def test_the_lowered_thresholds_are_heeded():
+    assert host.holds(jnp.zeros(TALL)) and host.holds(jnp.zeros(WIDE))
+    assert "scan" in str(jax.make_jaxpr(lambda X: map_rows(jnp.square, X))(np.zeros(TALL)))
 
 
 @pytest.mark.parametrize("kind", ["plain", "collinear", "nearly singular", "repeated", "float32"])
 def test_tall_data(kind):
-    X, w = random.normal(size=(25_001, 130)), random.uniform(0, 2, 25_001) * (np.arange(25_001) % 7 > 0)
-    gaps = {"plain": 1, "collinear": 1e-5, "nearly singular": np.geomspace(1e-1, 1e-12, 20), "float32": 1e-3}
-    X[:, :20] = X[:, 20:40] + gaps.get(kind, 0) * X[:, :20]
-    y = X[:, :50].sum(axis=1) + random.normal(size=len(X))
+    X, w = random.normal(size=TALL), random.uniform(0, 2, N) * (np.arange(N) % 7 > 0)
+    gaps = {"plain": 1, "collinear": 1e-5, "nearly singular": np.geomspace(1e-1, 1e-12, 4), "float32": 1e-3}
+    X[:, :4] = X[:, 4:8] + gaps.get(kind, 0) * X[:, :4]
+    y = X[:, :10].sum(axis=1) + random.normal(size=len(X))
     X[:, -1] = 1.7e9 + X[:, -1] if kind != "float32" else X[:, -1]
     X, y, w = (a.astype(np.float32 if kind == "float32" else float) for a in (X, y, w))
     smoother, tolerance = jl.ridge(X, y, weights=w), 1e-4 if kind == "float32" else 1e-8
     score, coef = by_qr(*(a.astype(float) for a in (X, y)), 0.1, w.astype(float))
     close(jl.loo(smoother, np.log(0.1)), score, tolerance / 10)
     close(jl.fit(smoother, np.log(0.1)).coef, coef, tolerance)
-    assert round(float(jl.df(smoother, -np.inf))) == (111 if kind == "repeated" else 131)
+    assert round(float(jl.df(smoother, -np.inf))) == (P - 3 if kind == "repeated" else P + 1)
 
 
 def test_tall_data_with_a_null_space_and_a_pinned_row():
-    X, y = random.normal(size=(25_001, 130)), random.normal(size=25_001)
-    X[:, 0], root = np.arange(len(X)) == len(X) - 1, np.diff(np.eye(130), axis=0)
+    X, y = random.normal(size=TALL), random.normal(size=N)
+    X[:, 0], root = np.arange(len(X)) == len(X) - 1, np.diff(np.eye(P), axis=0)
     smoother = jl.penalized(X, y, root.T @ root)
     close(jl.loo(smoother, 2.0), by_qr(X, y, np.exp(2), root=root)[0], 1e-10)
     assert jl.loo(smoother, -np.inf) == np.inf
@@ -40,14 +82,12 @@ def test_tall_data_with_a_null_space_and_a_pinned_row():
     close(jax.grad(jl.loo, 1)(smoother, 8.0), slope, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "kind", ["weights", *(pytest.param(k, marks=pytest.mark.slow) for k in ("wide spectrum", "exact fit", "float32"))]
-)
+@pytest.mark.parametrize("kind", ["weights", "wide spectrum", "exact fit", "float32"])
 def test_a_path_for_many_targets(kind):
-    X, w = random.normal(size=(8201, 130)), None
-    Y = X @ random.normal(size=(130, 9)) + random.normal(size=(8201, 9)) * (1e-5 if kind == "exact fit" else 3)
+    X, w = random.normal(size=TALL), None
+    Y = X @ random.normal(size=(P, 9)) + random.normal(size=(N, 9)) * (1e-5 if kind == "exact fit" else 3)
     Y *= np.logspace(-8, 8, 9)
-    X *= np.logspace(3, -3, 130) if kind == "wide spectrum" else 1
+    X *= np.logspace(3, -3, P) if kind == "wide spectrum" else 1
     if kind == "weights":
         w = random.uniform(0, 2, len(X)) * (np.arange(len(X)) % 7 > 0)
     grid = random.permutation([-np.inf, 3, 3, *np.linspace(-20, 25, 67)])
@@ -63,20 +103,19 @@ def test_a_path_for_many_targets(kind):
 
 @pytest.mark.usefixtures("x64_off")
 def test_a_path_for_many_targets_at_its_limits_and_under_jit():
-    X, Y = random.normal(size=(8201, 130)), random.normal(size=(8201, 9))
+    X, Y = random.normal(size=TALL), random.normal(size=(N, 9))
     X[:, 0] = np.arange(len(X)) == 5
     smoother, grid = jl.ridge(X, Y), np.array([-np.inf, 0, np.inf])
     scores = jl.path(smoother, grid, jl.loo).scores
     assert np.all(scores[0] == np.inf)
-    close(scores[1:], [by_qr(X, Y, 1)[0], Y.var(axis=0) * (8201 / 8200) ** 2], 1e-12)
+    close(scores[1:], [by_qr(X, Y, 1)[0], Y.var(axis=0) * (N / (N - 1)) ** 2], 1e-12)
     close(jax.jit(lambda: jl.path(smoother, grid, jl.loo).scores)()[1:], scores[1:], 1e-6)
     with pytest.raises(TypeError, match="stream_loo"):
         jl.path(jl.stream(X, Y), grid, jl.loo)
 
 
-@pytest.mark.slow
 def test_a_path_for_many_targets_of_wide_data():
-    X, Y = random.normal(size=(131, 400)), random.normal(size=(131, 8100))
+    X, Y = random.normal(size=(19, 60)), random.normal(size=(19, 301))
     centred, grid = X - X.mean(axis=0), np.linspace(0, 12, 30)
     reduced = centred @ np.linalg.qr(centred.T)[0]
     close(
@@ -84,10 +123,9 @@ def test_a_path_for_many_targets_of_wide_data():
     )
 
 
-@pytest.mark.slow
 def test_newtons_model_of_several_penalties_on_blocks_of_rows():
-    X, w = random.normal(size=(25_001, 130)), random.uniform(0, 2, 25_001)
-    y, groups, x = X[:, :60].sum(axis=1) / 30 + random.normal(size=len(X)), np.arange(130) // 50, np.array([7.0, 9, 11])
+    X, w = random.normal(size=TALL), random.uniform(0, 2, N)
+    y, groups, x = X[:, :6].sum(axis=1) / 10 + random.normal(size=len(X)), np.arange(P) // 5, np.array([4.0, 6, 8])
     smoother = jl.ridge(X, y, groups=groups, weights=w)
 
     def refit(x):
@@ -100,8 +138,8 @@ def test_newtons_model_of_several_penalties_on_blocks_of_rows():
 
 @pytest.mark.parametrize("largest", [1, 1e4])
 def test_wide_data(largest):
-    X, y = 5 + random.normal(size=(131, 8200)), random.normal(size=131)
-    X[:, :30] *= largest
+    X, y = 5 + random.normal(size=WIDE), random.normal(size=WIDE[0])
+    X[:, :5] *= largest
     centred = X - X.mean(axis=0)
     row_space = np.linalg.qr(centred.T)[0]
     score, coef = by_qr(centred @ row_space, y, np.exp(6))
@@ -110,18 +148,18 @@ def test_wide_data(largest):
 
 
 def test_a_large_kernel():
-    X, y, w = random.normal(size=(1031, 3)), random.normal(size=1031), random.uniform(0.5, 2, 1031)
+    X, y, w = random.normal(size=(67, 3)), random.normal(size=67), random.uniform(0.5, 2, 67)
     K = np.exp(-np.sum((X[:, None] - X) ** 2, axis=-1) / 2)
     inverse = np.linalg.inv(K + np.diag(1 / w))
     close(jl.loo_residuals(jl.kernel_ridge(jl.rbf(X), y, weights=w), 0.0), inverse @ y / np.diag(inverse), 1e-10)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("decades", [0, 3])
+@pytest.mark.usefixtures("expensive_steps")
+@pytest.mark.parametrize("decades", [0, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_coarse_scan_finds_each_targets_lowest_minimum(decades):
-    X = random.normal(size=(1001, 130)) * np.logspace(0, -decades, 130)
-    signal = X @ random.normal(size=(130, 3300))
-    Y = signal / signal.std() * np.resize([0, 0.1, 1, 100], 3300) + random.normal(size=signal.shape)
+    X = random.normal(size=TALL) * np.logspace(0, -decades, P)
+    signal = X @ random.normal(size=(P, 901))  # more targets than one chunk holds
+    Y = signal / signal.std() * np.resize([0, 0.1, 1, 100], 901) + random.normal(size=signal.shape)
     best = jl.tune(jl.ridge(X, Y), jl.loo, per_target=True)
     assert best.converged.all()
     u, s, _ = np.linalg.svd(X - X.mean(axis=0), full_matrices=False)
@@ -137,17 +175,17 @@ def test_a_coarse_scan_finds_each_targets_lowest_minimum(decades):
         close(best.score[j], loo(best.log_lam[j], some[:, j]), 1e-10)
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("expensive_steps")
 def test_a_coarse_scan_passes_over_a_collapse():
     X = random.normal(size=(60, 200)) * 0.9 ** np.arange(200)
-    Y = X[:, :5] @ random.normal(size=(5, 80_000)) + random.normal(size=(60, 80_000))
+    Y = X[:, :5] @ random.normal(size=(5, 300)) + random.normal(size=(60, 300))
     X, Y = X - X.mean(axis=0), Y - Y.mean(axis=0)
     best = jl.tune(jl.ridge(X, Y, intercept=False))
     assert best.at_bound == 0 and 3 < best.df < 30
 
 
 def test_a_batch_runs_in_chunks():
-    Xs, ys, grid = random.normal(size=(301, 200, 5)), random.normal(size=(301, 200)), np.linspace(-2, 6, 50)
+    Xs, ys, grid = random.normal(size=(31, 20, 5)), random.normal(size=(31, 20)), np.linspace(-2, 6, 50)
     Xs[-2, :, 0] = Xs[-2, :, 1]
 
     def scores(X, y, shift):
@@ -174,18 +212,18 @@ def test_a_criterion_may_average_over_a_batch():
 
 
 def test_a_loss_sees_all_the_rows_at_once():
-    X, y = random.normal(size=(25_001, 130)), random.normal(size=25_001)
+    X, y = random.normal(size=TALL), random.normal(size=N)
     smoother = jl.ridge(X, y)
     r = np.asarray(jl.loo_residuals(smoother, 1.0))
     close(jl.loo(smoother, 1.0, loss=lambda r: (r / r.max()) ** 2), np.mean((r / r.max()) ** 2), 1e-12)
 
 
 def test_wide_data_is_refined_only_for_a_low_lam(monkeypatch):
-    X = (random.normal(size=(260, 260)) * np.logspace(0, -7, 260)) @ random.normal(size=(260, 400))
-    y, top = X[:, 0] + 0.01 * random.normal(size=260), np.linalg.norm(X, 2) ** 2
+    X = (random.normal(size=(34, 34)) * np.logspace(0, -7, 34)) @ random.normal(size=(34, 60))
+    y, top = X[:, 0] + 0.01 * random.normal(size=34), np.linalg.norm(X, 2) ** 2
     smoother, (high, low) = jl.ridge(X, y), top * np.array([1e-8, 1e-13])
     with monkeypatch.context() as patch:
-        patch.delattr(wide, "by_turned_rows")
+        patch.delattr(wide, "by_rotated_rows")
         score, coef = by_qr(X, y, high)
         close(jl.path(smoother, np.log([high, 10 * high]), jl.loo).scores[0], score, 1e-8)
         close(jl.fit(smoother, np.log(high)).coef, coef, 1e-7)

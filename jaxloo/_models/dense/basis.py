@@ -16,7 +16,6 @@ from jaxloo._linalg.arithmetic import divide, squares
 from jaxloo._linalg.tolerances import SMALL_COMPLEMENT, negligible
 from jaxloo._models.dense.orthonormal import centre_of
 
-DELICATE = SMALL_COMPLEMENT
 _EXPENSIVE_PASS = 2**22  # multiplications; from here a second pass over y is made only where it is needed
 _CLOSE_FIT = 0.01  # residual over fitted sum of squares; below this, one pass costs the residuals over a digit
 _HIGH_LEVERAGE = 0.1  # a 1 − h above this is within what `RANGE_MARGIN` allows for

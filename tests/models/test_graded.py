@@ -7,7 +7,6 @@ from oracles import by_qr, close
 
 import jaxloo as jl
 from jaxloo._core import small
-from jaxloo._core.precision import numpy_or_jit
 from jaxloo._linalg.svd import finished, svd_by_eigh
 from jaxloo._models.dense import orthonormal
 
@@ -82,13 +81,13 @@ def test_members_of_a_batch_take_their_own_routes(shape):
 
 
 @pytest.mark.parametrize(("dtype", "decades", "tolerance"), [(np.float64, 14, 1e-12), (np.float32, 5, 1e-5)])
-@pytest.mark.parametrize("held", [np.asarray, jax.device_put], ids=["numpy", "jax"])
-def test_each_singular_value_keeps_its_digits(held, dtype, decades, tolerance):
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["numpy", "jax"])
+def test_each_singular_value_keeps_its_digits(transform, dtype, decades, tolerance):
     """Orthogonal columns have their lengths as singular values. Here they come in threes, and some are zero."""
     lengths, active = np.repeat(np.logspace(0, -decades, 44), 3), np.arange(135) < 132
     columns = np.pad(np.linalg.qr(random.normal(size=(132, 132)))[0] * lengths, (0, 3))
     matrix = columns[:, random.permutation(135)].astype(dtype)
-    first, enough = numpy_or_jit()(svd_by_eigh)(held(matrix), active)
+    first, enough = transform(svd_by_eigh)(matrix, active)
     u, s, _ = finished(first, active)
     assert not enough
     np.testing.assert_allclose(np.sort(s[:132])[::-1], lengths, tolerance)

@@ -7,6 +7,7 @@ import pytest
 
 import jaxloo as jl
 from jaxloo._linalg import lapack
+from jaxloo._models.dense import stages
 
 random = np.random.default_rng(0)
 
@@ -40,7 +41,8 @@ CONSTRUCTORS = {
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("shape", [(41, 9), (11, 23), (130, 140)], ids=["tall", "wide", "rotated rows"])
 @pytest.mark.parametrize("name", CONSTRUCTORS)
-def test_nothing_is_compiled_and_the_float_type_is_kept(name, shape, dtype, compilations):
+def test_nothing_is_compiled_and_the_float_type_is_kept(name, shape, dtype, compilations, monkeypatch):
+    monkeypatch.setattr(stages, "is_dominated", lambda *_: False)  # the one compiled step, tested below
     for kind in ("plain", "collinear", "scaled", "repeated", "leverage one"):
         X, y = design(kind, shape).astype(dtype), random.normal(size=shape[0]).astype(dtype)
         weights = None if kind == "plain" else np.linspace(0, 2, len(y), dtype=dtype)
@@ -49,6 +51,17 @@ def test_nothing_is_compiled_and_the_float_type_is_kept(name, shape, dtype, comp
         assert smoother.valid and not compilations, kind
         assert not any(isinstance(leaf, jax.Array) for leaf in leaves), kind
         assert {leaf.dtype for leaf in leaves if leaf.dtype.kind == "f"} == {np.dtype(dtype)}, kind
+
+
+@pytest.mark.parametrize("columns", [9, 70])
+def test_the_search_for_a_dominant_row_shares_one_program_between_lengths(columns, compilations):
+    counts = []
+    for rows in (41, 50):
+        X = random.normal(size=(rows, columns))
+        X[7, 2] = 1e9
+        assert jl.ridge(X, random.normal(size=rows)).refits_rows
+        counts.append(len(compilations))
+    assert counts[1] == counts[0] <= 1
 
 
 def test_a_failed_factorisation_gives_nan():

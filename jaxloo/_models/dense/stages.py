@@ -22,7 +22,8 @@ from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import in_chunks_under_vmap
 from jaxloo._core.control import repair_if, stop_gradient
 from jaxloo._core.precision import cast, numpy_or_jit, prepare
-from jaxloo._core.tree import is_concrete, namespace, static
+from jaxloo._core.small import rounded_up
+from jaxloo._core.tree import is_concrete, is_numpy, namespace, static
 from jaxloo._core.types import Numbers
 from jaxloo._inputs import Names
 from jaxloo._inputs.float32 import check_not_flattened, narrowing_noise
@@ -171,21 +172,38 @@ def _under_a_trace(
 
 
 def _projected(data: Regression, factors: Factorisation, floor: Floor | None = None) -> Projected:
-    penalties, weights = data.penalties, data.weights
-    checks = data.valid, penalties.valid
-    summary, valid, suspect = prepare(_respond, data.response.y, weights, factors, checks, intercept=data.intercept)
+    y, checks = data.response.y, (data.valid, data.penalties.valid)
+    summary, valid, suspect = prepare(_respond, y, data.weights, factors, checks, intercept=data.intercept)
     # Refits are slow to compile, so a traced smoother does without, and gives NaN where it would need them.
-    dominated = is_concrete(suspect) and suspect and prepare(is_dominated, factors.basis, factors.engine, weights)
+    dominated = is_concrete(suspect) and suspect and _is_dominated(_smoother(data, factors, summary, valid))
     if data.X.dtype == np.float32 and factors.condition.dtype != np.float32:
         with np.errstate(over="ignore"):
             factors, summary = (prepare(cast, part, dtype=np.float32) for part in (factors, summary))
+    return _smoother(data, factors, summary, valid, floor, bool(dominated))
+
+
+def _is_dominated(smoother: Projected) -> Array:
+    """This evaluates the engine, which takes a compiled program, so small data is padded for it."""
+    if is_numpy(smoother):
+        smoother = smoother.padded(rounded_up(len(smoother.response.y)))
+    return prepare(is_dominated, smoother.basis, smoother.engine, smoother.weights)
+
+
+def _smoother(
+    data: Regression,
+    factors: Factorisation,
+    summary: Projection,
+    valid: Array,
+    floor: Floor | None = None,
+    refits_rows: bool = False,
+) -> Projected:
     model = Linear(
         made_in_float64=data.X.dtype == np.float64,
         supports=data.supports,
         X=data.X,
         blocks=data.blocks,
-        owners=penalties.owners.labels,
-        overlap=penalties.overlap,
+        owners=data.penalties.owners.labels,
+        overlap=data.penalties.overlap,
         centre=factors.centre,
         coefficients=factors.coefficients,
         names=data.names,
@@ -198,7 +216,7 @@ def _projected(data: Regression, factors: Factorisation, floor: Floor | None = N
         engine=factors.engine,
         model=model,
         floor=floor,
-        refits_rows=bool(dominated),
+        refits_rows=refits_rows,
         intercept=data.intercept,
     )
 

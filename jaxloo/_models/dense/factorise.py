@@ -108,8 +108,8 @@ def _by_wide_route(X: Array, weights: Weights, penalties: Penalties, intercept: 
             best = repair_if(first.needs_refinement, lambda: wide.by_rotated_rows(first, weights, intercept), first)
         return repair_if(best.needs_refinement, by_qr, as_factorisation(best))
 
-    accurate_above = accurate_above if len(X) >= wide.LARGE else np.inf
-    return Draft(as_factorisation(first), first.needs_refinement, refined, accurate_above)
+    draft = Draft(as_factorisation(first), first.needs_refinement, refined)
+    return draft._replace(accurate_above=accurate_above) if len(X) >= wide.LARGE else draft
 
 
 def _by_qr(X: Array, weights: Weights, penalties: Penalties, intercept: bool) -> Draft:
@@ -119,9 +119,8 @@ def _by_qr(X: Array, weights: Weights, penalties: Penalties, intercept: bool) ->
 
 def _from_qr(qr: Qr, weights: Weights, penalties: Penalties, intercept: bool) -> Draft:
     penalties = cast(penalties, qr.rows.dtype)
-    form, free_condition, svd, svd_unfinished = _small_problem(qr.factors, penalties)
-    if svd is not None:
-        svd = repair_if(svd_unfinished, lambda: finished(svd, form.active), svd)
+    form, free_condition, first_svd = _small_problem(qr.factors, penalties)
+    svd = None if first_svd is None else _accurate(*first_svd, form.active)
     (basis, high_leverage), engine = _assemble(qr.rows, weights, penalties, qr.factors, form, svd, intercept)
     result = Factorisation(
         basis=basis,
@@ -140,8 +139,7 @@ class _SmallProblem(NamedTuple):
 
     form: StandardForm
     free_condition: Array
-    svd: Svd | None = None  # of `form.R`. Several penalties have no use for one.
-    svd_unfinished: Array | None = None
+    first_svd: tuple[Svd, Array] | None = None  # of `form.R`, and whether it is unfinished; for one penalty only
 
 
 @numpy_or_jit()
@@ -153,7 +151,11 @@ def _small_problem(qr: Orthonormal, penalties: Penalties) -> _SmallProblem:
     if penalties.owners.count > 1 and form.R.size:
         return _SmallProblem(form, free_condition)
     svd, accurate = svd_by_eigh(form.R, form.active)
-    return _SmallProblem(form, free_condition, svd, ~accurate & xp.isfinite(form.R).all())
+    return _SmallProblem(form, free_condition, (svd, ~accurate & xp.isfinite(form.R).all()))
+
+
+def _accurate(svd: Svd, unfinished: Array, active: Array) -> Svd:
+    return repair_if(unfinished, lambda: finished(svd, active), svd)
 
 
 @stage("intercept")

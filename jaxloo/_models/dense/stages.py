@@ -19,11 +19,11 @@ from jax import Array
 
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Smoother
+from jaxloo._core import small
 from jaxloo._core.chunks import in_chunks_under_vmap
 from jaxloo._core.control import repair_if, stop_gradient
 from jaxloo._core.precision import cast, numpy_or_jit, prepare
-from jaxloo._core.small import rounded_up
-from jaxloo._core.tree import is_concrete, is_numpy, namespace, static
+from jaxloo._core.tree import is_concrete, namespace, static
 from jaxloo._core.types import Numbers
 from jaxloo._inputs import Names
 from jaxloo._inputs.float32 import check_not_flattened, narrowing_noise
@@ -53,7 +53,7 @@ class Regression(Smoother):
 
     def prepared(self, log_lams: Numbers | None = None, direct: bool = False) -> Smoother:
         # At λ = 0 the rank must be decided.
-        if direct and not (is_concrete(log_lams) and np.isneginf(log_lams).any()):
+        if direct and (log_lams is None or not is_concrete(log_lams) or not np.isneginf(log_lams).any()):
             return self
         return factorised(self).prepared(log_lams)
 
@@ -184,8 +184,8 @@ def _projected(data: Regression, factors: Factorisation, floor: Floor | None = N
 
 def _is_dominated(smoother: Projected) -> Array:
     """This evaluates the engine, which takes a compiled program, so small data is padded for it."""
-    if is_numpy(smoother):
-        smoother = smoother.padded(rounded_up(len(smoother.response.y)))
+    if (in_numpy := small.as_small(smoother)) is not None:
+        smoother = in_numpy.padded(small.rounded_up(len(smoother.response.y)))
     return prepare(is_dominated, smoother.basis, smoother.engine, smoother.weights)
 
 

@@ -39,7 +39,7 @@ class Projected(Smoother):
 
     def prepared(self, log_lams: Numbers | None = None, direct: bool = False) -> Smoother:
         if self.floor is not None and log_lams is not None and log_lams.ndim == 1:
-            self.floor.check(log_lams)
+            self.floor.check(log_lams)  # type: ignore[arg-type]
         return self
 
     def padded(self, rows: int) -> Self:

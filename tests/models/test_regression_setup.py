@@ -64,6 +64,14 @@ def test_the_search_for_a_dominant_row_shares_one_program_between_lengths(column
     assert counts[1] == counts[0] <= 1
 
 
+@pytest.mark.parametrize("shape", [(41, 9), (11, 23)], ids=["tall", "wide"])
+def test_subnormal_columns_and_squares_add_nothing_to_a_penalised_fit(shape):
+    """NumPy keeps the subnormal numbers that XLA flushes on a CPU."""
+    X, y = random.normal(size=shape), random.normal(size=shape[0])
+    for scales in (1e-160, 1e-310, np.r_[1e-310, np.ones(shape[1] - 1)]):
+        oracles.close(jl.loo(jl.ridge(X * scales, y), 0.0), oracles.by_qr(X * scales, y, 1.0)[0], 1e-12)
+
+
 def test_a_failed_factorisation_gives_nan():
     assert all(np.isnan(part).all() for part in lapack.cholesky(-np.eye(3)))
     assert np.isnan(lapack.eigh(np.full((3, 3), np.nan))[0]).all()

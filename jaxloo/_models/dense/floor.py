@@ -19,10 +19,10 @@ class Floor(Tree):
     serves_zero: Numbers | np.bool_  # whether the rank is so clear that λ = 0 has an answer, though a tiny λ has none
     strict: bool = static(default=True)  # whether lower λ are refused, or only left out of searches
 
-    def admits(self, log_lam: Array) -> Array:
+    def admits(self, log_lam: Numbers) -> Array | np.bool_:
         return ((log_lam >= self.log_lam - _SLACK) | ((log_lam == -np.inf) & self.serves_zero)).all()
 
-    def check(self, log_lam: Array) -> None:
+    def check(self, log_lam: Numbers) -> None:
         if self.strict and is_concrete((self, log_lam)) and not jax.tree.map(np.asarray, self).admits(log_lam):
             raise ValueError(
                 f"For this data, float32 cannot resolve a log λ below {np.round(self.log_lam, 2).squeeze()}, because "

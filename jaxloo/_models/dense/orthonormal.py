@@ -168,8 +168,10 @@ def _scale_to_unit(normal: Array) -> tuple[tuple[Array, Array], Array]:
 
 
 def _spread(X: Array, w: Array, centre: Centre) -> Array:
+    """The lengths of the centred columns. A subnormal one has no reciprocal, and is zero, as XLA has it on a CPU."""
     xp = namespace(X)
-    return norms(xp.sqrt(w / w.max())[:, None] * centre(X), 0) * xp.sqrt(w.max())
+    spread = norms(xp.sqrt(w / w.max())[:, None] * centre(X), 0) * xp.sqrt(w.max())
+    return xp.where(spread < np.finfo(X.dtype).tiny, 0, spread)
 
 
 @numpy_or_jit()

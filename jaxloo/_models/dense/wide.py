@@ -71,7 +71,8 @@ def _from_spectrum(spectrum: Spectrum, centre: Centre, weights: Weights, interce
         # Light rows feel the rounding of heavy ones.
         evenness = xp.sqrt(w.min(where=weights.counted, initial=np.inf) / w.max())
         allowed = xp.maximum(allowed, _LARGE_BOUND * evenness)
-    least_resolved = eps(s2) * s2[-1] / allowed  # of λ + s²
+    # Of λ + s². Squares that are subnormal have lost digits too.
+    least_resolved = (eps(s2) * s2[-1] + np.finfo(s2.dtype).tiny) / allowed
     accurate = (~active | (least_resolved < s2)).all()
     s2 = xp.maximum(s2, eps(s2) ** 2 * s2[-1])  # a direction that rounding has hidden still has a coefficient
     basis, _ = spanned_by(U[:, :0], U, active, 0, weights, intercept)

@@ -115,7 +115,9 @@ def regression(
     penalty_names: tuple[str, ...] | None = None,
 ) -> Smoother:
     """The smoother, from checked inputs."""
-    intercept, X = inputs.check_flag("intercept", intercept), inputs.own(X, data.dtype)
+    # A trace may have narrowed y, and with it `data.dtype`, while X can still be factorised in float64.
+    dtype = inputs.float_type(X, data.response.y, weights=data.weights.values)
+    intercept, X = inputs.check_flag("intercept", intercept), inputs.own(X, dtype)
     problem = Regression(
         **vars(data),
         penalty_shape=penalty_shape,

@@ -24,13 +24,18 @@ def refit_errors(case, dropped):
     return np.array([(Y - case.predictions(w=W * ~dropped(i)))[i] for i in range(N)])
 
 
-@jax.jit
-def answers(smoother, log_lam):
+def eagerly(smoother, log_lam):
     names = ["hat_diag", "loo_residuals", "df", "loo", "gcv", "fit"]
     return {name: getattr(jl, name)(smoother, log_lam) for name in names}
 
 
-def test_literal_refits(case):
+@pytest.fixture(params=[eagerly, jax.jit(eagerly)], ids=["eager", "jit"])
+def answers(request):
+    """An eager call pads the rows, and a call under jit does not. A case's tests all share these programs."""
+    return request.param
+
+
+def test_literal_refits(case, answers):
     got = answers(case.smoother(), case.log_lam)
     fitted, leverages = case.predictions(), np.diag(case.predictions(y=np.eye(N)))
     errors = refit_errors(case, lambda i: np.arange(N) == i)
@@ -46,16 +51,20 @@ def test_literal_refits(case):
 
 def test_folds_with_a_buffer(case):
     folds = np.where(np.arange(N) < 9, "big", np.char.add("f", (np.arange(N) // 2 % 5).astype(str)))
+    if not case.folds:
+        with pytest.raises(TypeError, match="fold_cv needs"):
+            jl.fold_cv(case.smoother(), case.log_lam, folds, buffer=1)
+        return
     near = np.abs(np.arange(N)[:, None] - np.arange(N)) <= 1
     errors = refit_errors(case, lambda i: near[folds == folds[i]].any(axis=0))
     close(jl.fold_cv(case.smoother(), case.log_lam, folds, buffer=1), np.average(errors**2, 0, W), 1e-8)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_scale_shift_order_and_deletion(case, seed):
+def test_scale_shift_order_and_deletion(case, answers, seed):
     random, base = np.random.default_rng(seed), answers(case.smoother(), case.log_lam)
     scale = 10 ** random.uniform(-30, 30)
-    close(answers(case.smoother(y=Y * scale), case.log_lam)["loo"], base["loo"] * scale**2)
+    close(answers(case.smoother(y=Y * scale), case.log_lam)["loo"], np.asarray(base["loo"]) * scale**2)
     if np.allclose(case.predictions(y=np.ones((N, 1))), 1):
         close(answers(case.smoother(y=Y + random.uniform(1e5, 1e6)), case.log_lam)["loo"], base["loo"], 1e-8)
 
@@ -78,7 +87,7 @@ def test_derivatives(case):
     mix = np.random.default_rng(1).normal(size=(N, 2))
 
     def everything(log_lam, y, w, inputs):
-        smoother = case.smoother(y, w * (W > 0), **inputs)
+        smoother = case.smoother(y, w * np.sign(W), **inputs)
         total = jl.loo(smoother, log_lam).sum()
         for name in case.differentiated:
             if name == "fit":
@@ -87,7 +96,8 @@ def test_derivatives(case):
                 total += getattr(jl, name)(smoother, log_lam, *[np.arange(N) // 8] * (name == "fold_cv")).sum()
         return total
 
-    arguments = jax.tree.map(jnp.asarray, (case.log_lam, Y, W, case.inputs))
+    # A Python float would be weakly typed, and its perturbed value would not be, which compiles everything twice.
+    arguments = jax.tree.map(np.asarray, (case.log_lam, Y, W, case.inputs))
     gradient = jax.jit(jax.value_and_grad(everything, argnums=(0, 1, 2, 3)))
     assert_no_tf32(gradient.lower(*arguments))
 
@@ -111,19 +121,33 @@ def test_tuning(case):
             jl.tune(case.smoother())
         return
     smoother = case.smoother()
-    best, (low, high) = jl.tune(smoother, jl.loo), jl.log_lam_range(smoother)
+    best, (low, high) = jl.tune(smoother, jl.loo), np.asarray(jl.log_lam_range(smoother))
     random, shape = np.random.default_rng(2), (200, *np.shape(low))
     points = np.concatenate(
-        [random.uniform(low, high, shape), np.clip(best.log_lam + random.normal(0, 0.01, shape), low, high)]
+        [random.uniform(low, high, shape), np.clip(random.normal(best.log_lam, 0.01, shape), low, high)]
     )
     assert best.converged
-    close(best.score, answers(smoother, best.log_lam)["loo"])
-    assert best.score.mean() <= jl.path(smoother, points, jl.loo).scores.mean(axis=1).min() * (1 + 1e-8)
+    close(best.score, jl.loo(smoother, best.log_lam))
+    scores = np.asarray(jl.path(smoother, points, jl.loo).scores)
+    assert np.asarray(best.score).mean() <= scores.mean(axis=1).min() * (1 + 1e-8)
 
 
 def test_probes(case):
-    smoother = case.smoother()
-    estimated, exact = jl.hutchinson(smoother, key=jax.random.key(0), probes=400), answers(smoother, case.log_lam)
-    leverages, score = jax.jit(lambda s: (jl.hat_diag(s, case.log_lam), jl.gcv(s, case.log_lam)))(estimated)
-    np.testing.assert_allclose(leverages, exact["hat_diag"], atol=0.12)
-    np.testing.assert_allclose(score, exact["gcv"], rtol=0.06)
+    """The estimates are unbiased, and no noisier than the plain mean of vᵢ(Hv)ᵢ over random signs v."""
+    smoother, probes, keys = case.smoother(), 400, [jax.random.key(seed) for seed in range(25)]
+    estimate = jax.jit(lambda estimated: [f(estimated, case.log_lam) for f in (jl.hat_diag, jl.df, jl.gcv)])
+    draws = [estimate(jl.hutchinson(smoother, key=key, probes=probes)) for key in keys]
+    leverages, dfs, scores = map(np.array, zip(*draws, strict=True))
+
+    root = np.sqrt(W[W > 0])
+    hat = root[:, None] * case.predictions(y=np.eye(N))[np.ix_(W > 0, W > 0)] / root
+    off_diagonal = hat - np.diag(np.diag(hat))
+    for errors, variance in [
+        (leverages[:, W > 0] - np.diag(hat), np.sum(off_diagonal**2, axis=1)),
+        (dfs - np.trace(hat), np.sum((off_diagonal + off_diagonal.T) ** 2) / 2),
+    ]:
+        z = errors / np.sqrt(variance / probes)
+        assert np.all(np.abs(z.mean(axis=0)) < 4 / np.sqrt(len(keys)))
+        assert np.mean(z**2) < 1 + 4 * np.sqrt(2 / len(keys))
+    assert not leverages[:, W == 0].any()
+    close(scores, np.average((Y - case.predictions()) ** 2, 0, W) / (1 - dfs[:, None] / COUNT) ** 2)

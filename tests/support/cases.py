@@ -1,4 +1,8 @@
-"""One row for each kind of smoother. The conformance suite holds every row to the same laws."""
+"""One row for each kind of smoother. The conformance suite holds every row to the same laws.
+
+To add a smoother, add a `Case` to `CASES`. It needs the inputs, a call that builds the smoother from them, the model's
+definition in plain NumPy, and a log λ. `pytest tests/models/test_conformance.py -k NAME` then runs its tests.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +13,7 @@ from scipy.linalg import block_diag
 
 import jaxloo as jl
 
-N = 24
+N = 24  # an eager call pads this, and a call under jit does not
 random = np.random.default_rng(0)
 Y = random.normal(size=(N, 2))
 W = np.where(np.arange(N) == 5, 0, random.uniform(0.5, 2, N))
@@ -24,10 +28,11 @@ class Case(NamedTuple):
     inputs: dict  # float arrays, a row for each observation unless they are a `root`
     build: Callable  # (y, weights, **inputs) -> smoother
     refit: Callable  # (y, w, lam, **inputs) -> predictions in every row, given rows of weight w
-    log_lam: object
+    log_lam: object  # where to test it; None if it has no penalty
     rows: Callable = lambda **inputs: next(iter(inputs.values()))  # the same rows, as `predict` takes them
-    differentiated: tuple = ()  # besides LOO; compiling is slow, so each engine has its turn in some row
+    differentiated: tuple = ()  # besides LOO; compiling is slow, so each engine is differentiated in only some row
     ordered: bool = False  # whether rows are tied to their positions
+    folds: bool = True  # whether it serves `fold_cv`; if not, it must say so
 
     def smoother(self, y=Y, w=W, **changed):
         return self.build(y, w, **{**self.inputs, **changed})
@@ -36,24 +41,31 @@ class Case(NamedTuple):
         return self.refit(y, w, None if self.log_lam is None else np.exp(self.log_lam), **self.inputs)
 
 
-def ridge(X, log_lam, groups=None, intercept=True):
+def ridge(X, log_lam, groups=None, intercept=True, **more):
     def refit(y, w, lam, X):
         each = np.full(X.shape[1], lam) if groups is None else lam[np.unique(groups, return_inverse=True)[1]]
         return oracles.regression(X, y, w, [np.diag(np.sqrt(each))], X, intercept)
 
-    return Case({"X": X}, lambda y, w, X: jl.ridge(X, y, groups=groups, weights=w, intercept=intercept), refit, log_lam)
+    def build(y, w, X):
+        return jl.ridge(X, y, groups=groups, weights=w, intercept=intercept)
+
+    return Case({"X": X}, build, refit, log_lam, **more)
 
 
-def penalized(penalties, roots, log_lam):
+def penalized(penalties, roots, log_lam, **more):
     def refit(y, w, lam, X, root):
         return oracles.regression(X, y, w, [np.sqrt(a) * r for a, r in zip(np.ravel(lam), roots(root), strict=True)], X)
 
     return Case(
-        {"X": TALL, "root": D}, lambda y, w, X, root: jl.penalized(X, y, penalties(root), weights=w), refit, log_lam
+        {"X": TALL, "root": D},
+        lambda y, w, X, root: jl.penalized(X, y, penalties(root), weights=w),
+        refit,
+        log_lam,
+        **more,
     )
 
 
-def kernels(make, log_lam, intercept):
+def kernels(make, log_lam, intercept, **more):
     def refit(y, w, lam, X):
         G = np.tensordot(1 / np.atleast_1d(lam), np.reshape(make(X), (-1, len(X), len(X))), 1)
         return oracles.kernel(G, y, w, G, intercept)
@@ -64,22 +76,29 @@ def kernels(make, log_lam, intercept):
         refit,
         log_lam,
         make,
+        **more,
     )
 
 
-def local(x, degree, log_lam):
+def local(x, degree, log_lam, **more):
     return Case(
         {"x": x},
         lambda y, w, x: jl.local_polynomial(x, y, weights=w, degree=degree),
         lambda y, w, lam, x: oracles.local(x, y, w, lam, degree, x),
         log_lam,
+        **more,
     )
 
 
-def additive_refit(y, w, lam, X):
+def additive_design(lam, X):
+    """The columns of two splines and a linear term, and the penalty's root."""
     splines = [oracles.b_splines(X[:, j], 6, X[W > 0, j]) for j in (0, 1)]
-    design = np.column_stack([*splines, X[:, 2]])
-    return oracles.regression(design, y, w, [block_diag(np.sqrt(lam[0]) * D, np.sqrt(lam[1]) * D, 0)], design)
+    return np.column_stack([*splines, X[:, 2]]), [block_diag(np.sqrt(lam[0]) * D, np.sqrt(lam[1]) * D, 0)]
+
+
+def additive_refit(y, w, lam, X):
+    design, roots = additive_design(lam, X)
+    return oracles.regression(design, y, w, roots, design)
 
 
 def gram(root):
@@ -101,25 +120,28 @@ CASES = {
         lambda y, w, X: jl.ols(X, y, weights=w),
         lambda y, w, lam, X: oracles.regression(X, y, w, [], X),
         None,
+        differentiated=("gcv", "reml"),
     ),
-    "ridge-orthogonal": ridge(ORTHOGONAL, -1.0, intercept=False),
-    "ridge-duplicated": ridge(TALL[:, [0, 1, 2, 3, 0, 1]], 0.5),
-    "ridge-wide": ridge(WIDE, 1.5),
+    "ridge-orthogonal": ridge(ORTHOGONAL, -1.0, intercept=False, differentiated=("gcv",)),
+    "ridge-duplicated": ridge(TALL[:, [0, 1, 2, 3, 0, 1]], 0.5, differentiated=("fit",)),
+    "ridge-wide": ridge(WIDE, 1.5, differentiated=("fold_cv",)),
     "groups": ridge(TALL, np.array([0.5, 2.0, -1.0]), list("bacabb")),
-    "groups-wide": ridge(WIDE, np.array([1.0, 2.5]), np.arange(31) % 5 > 0),
-    "penalized": penalized(lambda root: gram(root), lambda root: [root], 1.0),
+    "groups-wide": ridge(WIDE, np.array([1.0, 2.5]), np.arange(31) % 5 > 0, differentiated=("fit",)),
+    "penalized": penalized(lambda root: gram(root), lambda root: [root], 1.0, differentiated=("fold_cv",)),
     "overlapping": penalized(
         lambda root: [gram(root), jl.Penalty(np.eye(2), columns=[4, 1])],
         lambda root: [root, np.eye(6)[[4, 1]]],
         np.array([1.0, 0.0]),
+        differentiated=("reml", "fit"),
     ),
-    "kernel": kernels(lambda X: jl.matern(X, nu=1.5), -1.0, intercept=True),
+    "kernel": kernels(lambda X: jl.matern(X, nu=1.5), -1.0, intercept=True, differentiated=("fit", "reml")),
     "kernels": kernels(two_kernels, np.array([-1.0, 1.0]), intercept=False),
     "spline": Case(
         {"x": X1},
         lambda y, w, x: jl.smoothing_spline(x, y, weights=w),
         lambda y, w, lam, x: oracles.spline(x, y, w, lam, x),
         -3.0,
+        differentiated=("fit", "reml"),
     ),
     "whittaker": Case(
         {},
@@ -129,7 +151,7 @@ CASES = {
         lambda: np.arange(N),
         ordered=True,
     ),
-    "local": local(X1, 2, -0.5),
+    "local": local(X1, 2, -0.5, differentiated=("gcv",)),
     "local-2d": local(TALL[:, :2], 1, np.array([0.0, 0.5])),
     "additive": Case(
         {"X": INSIDE},
@@ -138,16 +160,3 @@ CASES = {
         np.array([0.0, -1.0]),
     ),
 }
-for name, functions in {
-    "ols": ("gcv", "reml"),
-    "ridge-orthogonal": ("gcv",),
-    "ridge-duplicated": ("fit",),
-    "ridge-wide": ("fold_cv",),
-    "groups-wide": ("fit",),
-    "penalized": ("fold_cv",),
-    "overlapping": ("reml", "fit"),
-    "kernel": ("fit", "reml"),
-    "spline": ("fit", "reml"),
-    "local": ("gcv",),
-}.items():
-    CASES[name] = CASES[name]._replace(differentiated=functions)

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 from scipy.interpolate import BSpline, make_smoothing_spline
+from scipy.linalg import null_space
 
 
 def close(got, want, rtol=1e-9):
@@ -51,6 +52,22 @@ def kernel(G, y, w, cross, intercept):
     ones = np.linalg.solve(system, np.ones(len(used)))
     b = intercept * (ones @ y[used]) / ones.sum()
     return b + cross[:, used] @ np.linalg.solve(system, y[used] - b)
+
+
+def reml(y, w, G, fixed):
+    """Minus the log likelihood of the contrasts, up to a constant, where y ~ N(fixed·b, σ²(G + W⁻¹)) at the best σ²."""
+    used = np.flatnonzero(w)
+    contrasts = null_space(fixed[used].T, rcond=1e-10)
+    covariance = contrasts.T @ (G[np.ix_(used, used)] + np.diag(1 / w[used])) @ contrasts
+    z = contrasts.T @ y[used]
+    return (len(z) * np.log(np.sum(z * np.linalg.solve(covariance, z), axis=0)) + np.linalg.slogdet(covariance)[1]) / 2
+
+
+def mixed_model(X, roots):
+    """`reml`'s G and fixed columns, for a regression with an intercept: what is penalised is random."""
+    root = np.vstack(roots)
+    random = X @ np.linalg.pinv(root, rcond=1e-10)
+    return random @ random.T, np.column_stack([np.ones(len(X)), X @ null_space(root, rcond=1e-10)])
 
 
 def spline(x, y, w, lam, new):

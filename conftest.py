@@ -1,4 +1,7 @@
+"""Settings and fixtures for tests/ and for the examples in jaxloo's docstrings."""
+
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -6,10 +9,24 @@ import pytest
 
 from jaxloo._core import platforms
 
+STRICT_PROMOTION = False
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
+if STRICT_PROMOTION:
+    jax.config.update("jax_numpy_dtype_promotion", "strict")
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+
 # The problems are tiny, so nearly all the time goes to compiling.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update(
+    "jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent / ".jax_cache"))
+)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+if jax.__version_info__ < (0, 11):
+    # XLA's older code generator compiles three times as fast, and later versions abort on the flag.
+    # Setting XLA_FLAGS, even to nothing, tests the default one.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 def pytest_addoption(parser):

@@ -1,15 +1,12 @@
 """The GPU benchmark's rows, lowered for CUDA at full size. No data is allocated, and no card is needed."""
 
 import re
-import sys
-from pathlib import Path
 
 import jax
 import pytest
 from oracles import assert_no_tf32
 
-sys.path.append(str(Path(__file__).parents[2] / "scripts"))
-from benchmark_large import GPU_JOBS  # noqa: E402
+from benchmarks.rows.gpu import GPU_JOBS
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Time each public function through each way of calling it.
 
-    python scripts/benchmark_interfaces.py {small,large} [JOB ...]
+    python -m benchmarks.interfaces {small,large} [JOB ...]
 
 A cell holds the best warm call in ms, then the first call in seconds; `vmap` gives the time for each member.
 Constructors are timed with one LOO score. Other functions are given a ridge smoother that is already built.
@@ -11,10 +11,10 @@ import time
 
 import jax
 import numpy as np
-from benchmark_rows import grid, linear
 
 import jaxloo as jl
 import jaxloo.sklearn
+from benchmarks.data import grid, linear
 
 # Rows, columns, the batch under vmap, and the rows for smoothers whose cost grows faster than n.
 SIZES = {"small": (443, 11, 64, 443), "large": (20_011, 203, 4, 1501)}

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-from benchmark_rows import scaled
+
+from benchmarks.row import scaled
 
 
 def _best(call):

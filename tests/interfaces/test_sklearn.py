@@ -190,7 +190,9 @@ def test_subsets_of_a_table_share_their_compiled_code(alphas, compilations):
     assert not compilations
 
 
-@pytest.mark.parametrize(("criterion", "groups"), [("reml", None), ("gcv", list("aabbbbbccc"))])
+@pytest.mark.parametrize(
+    ("criterion", "groups"), [("reml", None), pytest.param("gcv", list("aabbbbbccc"), marks=pytest.mark.slow)]
+)
 def test_padding_does_not_show(criterion, groups):
     ours = RidgeCV(criterion=criterion, groups=groups).fit(X, y)
     best = jl.tune(jl.ridge(X, y, groups=groups), getattr(jl, criterion))

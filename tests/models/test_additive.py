@@ -164,19 +164,16 @@ def test_a_new_kind_of_term_is_one_class():
     close(slope, (fitted(1.00001 * a) - fitted(0.99999 * a)) / 2e-5, 1e-6)
 
 
-MIXED = [jl.spline("a", k=5), jl.spline("b", k=5), jl.spline("c", k=5, cyclic=True, by="g")]
-
-
-def mixed(rows, names="abc"):
-    data = DATA.assign(c=DATA.a * DATA.b).rename(columns=dict(zip("abc", names, strict=True)))[:rows]
-    terms = [dataclasses.replace(term, numeric=(name,)) for term, name in zip(MIXED, names, strict=True)]
+def mixed(rows):
+    data = DATA.assign(c=DATA.a * DATA.b)[:rows]
+    terms = [jl.spline("a", k=5), jl.spline("b", k=5), jl.spline("c", k=5, cyclic=True, by="g")]
     return data, jl.additive(data, y[:rows], terms)
 
 
 def test_small_data_compiles_only_its_first_fit(compilations):
     jl.fit(mixed(N)[1], np.zeros(5))
     compilations.clear()
-    data, smoother = mixed(N - 3, names="uvw")
+    data, smoother = mixed(N - 3)
     fit = jl.fit(smoother, np.zeros(5))
     predictions, effects = fit.predict(data[:7]), [fit.partial(term, data[:7]).effect for term in fit.terms]
     own = fit.partial(2).effect

@@ -17,13 +17,11 @@ from jaxloo._inputs import check_memory
 from jaxloo._models.additive.design import Design, Layout, for_matrix_of, lay_out, learn_design, levels_of
 from jaxloo._models.additive.protocol import Term
 from jaxloo._models.additive.table import Columns, Table, read_data
+from jaxloo._models.dense.hat import Parameters, ProjectedHat
 from jaxloo._models.dense.linear import Linear
 from jaxloo._models.dense.orthonormal import Centre
 from jaxloo._models.dense.penalties import Penalties, analyse, owners_of, read_penalties
-from jaxloo._models.dense.projected import ProjectedHat
 from jaxloo._models.dense.stages import Regression, factorised
-
-Parameters = dict[str, Array]
 
 # Rough counts of the arrays that are held at once, for refusing a model that cannot fit in memory.
 _ROOT_COPIES = 12  # as large as the penalties' stacked roots, while those are analysed

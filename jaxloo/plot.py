@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm, CenteredNorm
@@ -54,7 +55,7 @@ def _default_grid(smoother: Smoother) -> np.ndarray:
     return np.linspace(low + _FLAT_ENDS * (high - low), high - _FLAT_ENDS * (high - low), _PATH_POINTS)
 
 
-def _probe_error_of(smoother: Smoother, log_lam: Numbers, of: Criterion, **keywords: Any) -> Numbers:
+def _probe_error_of(smoother: Smoother, log_lam: Numbers, of: Criterion, **keywords: Any) -> Array:
     return probe_error(smoother, log_lam, of, **keywords)
 
 

@@ -220,12 +220,13 @@ class _RidgeEstimator(_Estimator):
         """It may have more columns than X, all zero, and more rows, of weight zero."""
         y = y.astype(X.dtype)
         # The library pads folds better than rows that belong to one would.
-        rows, columns = _padded_shape(*X.shape, targets=y[0].size, add_rows=self.cv is None)
+        rows, columns = _padded_shape(len(X), X.shape[1], targets=y[0].size, add_rows=self.cv is None)
         if groups is not None:
+            # The zero columns join the largest group, whose size is the likeliest to set the shapes.
             groups = inputs.read_labels("groups", groups, X.shape[1])[1]
-            groups = padded_to(groups, columns, np.bincount(groups).argmax())
+            groups = padded_to(groups, columns, int(np.bincount(groups).argmax()))
         if (rows, columns) != X.shape:
-            X, y, w = (padded_to(a, rows) for a in (padded_to(X, columns, axis=1), y, w))
+            X, y, w = (np.asarray(padded_to(a, rows)) for a in (padded_to(X, columns, axis=1), y, w))
         try:
             return ridge(X, y, weights=w, groups=groups, intercept=self.fit_intercept)
         except ValueError:
@@ -234,7 +235,7 @@ class _RidgeEstimator(_Estimator):
             raise
 
     def _set_coefficients(self, fitted: Fit, y: np.ndarray) -> None:
-        coef = fitted.coef[: self.n_features_in_]
+        coef = np.asarray(fitted.coef)[: self.n_features_in_]
         self.coef_ = coef.T if coef.shape[1] > 1 else coef[:, 0]
         self.intercept_ = (fitted.intercept if y.ndim == 2 else fitted.intercept[0]) if self.fit_intercept else 0.0
 

@@ -1,5 +1,6 @@
 """The model matrix and its penalties, put together from those of the terms."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -125,7 +126,7 @@ def learn_design(layouts: Sequence[Layout], columns: Columns, origins: Mapping[s
     def learn_run(alike: tuple[Layout, ...]) -> Run:
         rows = _stacked_covariates(alike, columns, w.dtype)
         starts = _stacked([tuple(origins[key(column)] for column in layout.term.numeric) for layout in alike])
-        return Run(learnt=_map_terms(lambda *own: alike[0].term.learn(*own, w), rows, starts), layouts=alike)
+        return Run(learnt=_map_terms(functools.partial(alike[0].term.learn, w=w), rows, starts), layouts=alike)
 
     runs = itertools.groupby(layouts, lambda layout: (layout.term.anonymous(), layout.counts, layout.kept))
     return Design(runs=tuple(learn_run(tuple(alike)) for _, alike in runs))

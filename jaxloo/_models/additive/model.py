@@ -20,7 +20,7 @@ from jaxloo._models.additive.table import Columns, Table, read_data
 from jaxloo._models.dense.hat import Parameters, ProjectedHat
 from jaxloo._models.dense.linear import Linear
 from jaxloo._models.dense.orthonormal import Centre
-from jaxloo._models.dense.penalties import Penalties, analyse, owners_of, read_penalties
+from jaxloo._models.dense.penalties import Penalties, Penalty, analyse, owners_of, read_penalties
 from jaxloo._models.dense.stages import Regression, factorised
 
 # Rough counts of the arrays that are held at once, for refusing a model that cannot fit in memory.
@@ -96,7 +96,7 @@ def _partial(
     parameters: Parameters,
     inverse: Array,
     columns: Columns,
-    incomplete: Array | None,
+    incomplete: Numbers | None,
     position: int,
 ) -> Partial:
     """`inverse` is the term's block of (XᵀWX + ΣλS)⁻¹, with a last axis if each target has its own λ."""
@@ -195,10 +195,8 @@ def additive(data: ArrayLike, y: ArrayLike, terms: Term | Iterable[Term], *, wei
     design, X = prepare(_built, *arrays, layouts=layouts)
 
     named = design.penalties(table.levels)
-    blocks, shape = read_penalties([penalty for _, penalty in named], width, None) if named else ((), None)
-    # A penalty's df is that of all its term's columns, the unpenalised ones too.
-    columns = [penalty.columns.astype(np.int32) for _, penalty in named] or [np.arange(0, dtype=np.int32)]
-    supports = np.repeat(np.arange(len(columns), dtype=np.int32), list(map(len, columns))), np.concatenate(columns)
+    penalties = [penalty for _, penalty in named]
+    blocks, shape = read_penalties(penalties, width, None) if penalties else ((), None)
     regression = Regression(
         **vars(observed),
         penalty_shape=shape,
@@ -206,7 +204,7 @@ def additive(data: ArrayLike, y: ArrayLike, terms: Term | Iterable[Term], *, wei
         X=X,
         penalties=analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1)),
         blocks=() if is_concrete(blocks) else blocks,  # they are kept only for their derivatives
-        supports=supports,
+        supports=_supports(penalties),
         intercept=True,
         names=None,
     )
@@ -223,6 +221,13 @@ def _read_terms(terms: Term | Iterable[Term]) -> tuple[list[Term], list[Term]]:
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ValueError(f"terms lists {sorted(repeated)} more than once; keep one of each.")
     return listed, list(dict.fromkeys(other for term in listed for other in term.implied if other.name not in names))
+
+
+def _supports(penalties: Sequence[Penalty]) -> tuple[np.ndarray, np.ndarray]:
+    """Every pair of a penalty and a column that counts towards its df, which the unpenalised ones of its curve do."""
+    pairs = [(label, column) for label, penalty in enumerate(penalties) for column in np.asarray(penalty.columns)]
+    labels, columns = np.array(pairs, np.int32).reshape(-1, 2).T.copy()
+    return labels, columns
 
 
 def _check_memory(terms: Sequence[Term], table: Table, y: Numbers) -> None:

@@ -74,7 +74,7 @@ class Table(Tree):
         else:
             raw = read_table("new", new)
             if self.names is not None and frame is not None:  # a position means the column that stood there
-                stood = {c: c if c in self.names else self.names[c] for c in used}  # type: ignore[call-overload]
+                stood = {c: c if c in self.names else self.names[c] for c in used}  # type: ignore[index]
                 raw = _select("new", raw, list(stood.values()))
                 raw = {c: raw[stood[c]] for c in used}
         raw = _select("new", raw, used)

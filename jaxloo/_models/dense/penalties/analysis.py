@@ -38,14 +38,14 @@ from jaxloo._models.dense.penalties.spectrum import Spectrum, eigh, faults_of, s
 class Owners(Tree):
     """Which penalty each row of the stacked roots belongs to."""
 
-    labels: Numbers  # (m,)
+    labels: Array  # (m,)
     members: tuple[Numbers, ...]  # the rows of each penalty, stacked with others of like size and padded with m
     count: int = static()
 
 
 def owners_of(labels: np.ndarray, count: int) -> Owners:
     members = [rows for _, rows in padded_groups(labels, np.arange(len(labels)), len(labels))] if count > 1 else []
-    return Owners(labels=labels.astype(np.int32), members=tuple(members), count=count)
+    return Owners(labels=labels.astype(np.int32), members=tuple(members), count=count)  # type: ignore[arg-type]
 
 
 class Penalties(Tree):

@@ -8,7 +8,8 @@ Wilkinson), and each normal equation is taken relative to its own point's weight
 
 import functools
 import itertools
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +21,32 @@ from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import observe
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Hat, Smoother
-from jaxloo._core.precision import eps, jit, prepare
+from jaxloo._core.control import stop_gradient
+from jaxloo._core.precision import eps, is_untransformed, numpy_or_jit, prepare
 from jaxloo._core.rows import map_rows
-from jaxloo._core.tree import static
+from jaxloo._core.small import as_small, padded_to, rounded_up
+from jaxloo._core.tree import is_concrete, namespace, static
+from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.axis import Axis, axis_for
 from jaxloo._inputs.float32 import check_not_flattened, not_flattened
 from jaxloo._inputs.folds import Folds
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import divide
 from jaxloo._linalg.factorisations import eliminate
+
+Parameters = dict[str, Array]
+Keeps = Callable[[Array], Array | bool]  # from a label to the rows that its fit uses
+
+_ELIMINATION_ROUNDING = 64  # eps of the terms that an entry was summed from; an entry below that is zero
+# A zero entry still carries a derivative, which its weight magnifies. It counts up to this log of weight over the pivot's.
+_MOST_LOG_WEIGHT = 15
+_BANDWIDTHS_PER_GAP = 20  # at the range's low end, so a neighbour's weight is e⁻²⁰⁰
+_SPANS_PER_BANDWIDTH = 200  # at its high end, so all weights are within about 1e-5 of equal
+_MOST_PADDED_PAIRS = 2**22  # of points. With more, a search would spend longer on the padding than on compiling
+_STEP_PER_PAIR = 1000.0  # each takes logarithms and exponentials, which count as many operations of a product
+_MOST_FINELY_SCANNED = 1024  # a size that rows are padded to, so padding does not change the scan
+_FINE_SCAN, _COARSE_SCAN = 64, 24
+_BLOCK_FOOTPRINT = 2**22  # `map_rows` holds about this many numbers at most
 
 
 class Estimate(NamedTuple):
@@ -44,31 +62,33 @@ def _estimate(offsets: Array, log_w: Array, y: Array, degree: int) -> Estimate:
     sizes = [jnp.abs(column) for column in columns]
     at_zero = [jnp.array(float(not c), y.dtype) for c in powers]
     zero_sizes = list(at_zero)
-    equations, pivot_log_w, solid, undefined = [], [], [], jnp.array(False)
+    equations, pivot_log_w, pivoted, undefined = [], [], [], jnp.array(False)
+    rounding = _ELIMINATION_ROUNDING * eps(y)
     for j in range(len(columns)):
         # What is left of a column on earlier pivots, and on points in line with them, is rounding.
-        real = jnp.abs(columns[j]) > 64 * eps(y) * sizes[j]
-        column = columns[j] - lax.stop_gradient(jnp.where(real, 0, columns[j]))
-        strength = lax.stop_gradient(jnp.where(real, log_w + 2 * jnp.log(jnp.abs(column)), -jnp.inf))
+        nonzero = jnp.abs(columns[j]) > rounding * sizes[j]
+        column = columns[j] - lax.stop_gradient(jnp.where(nonzero, 0, columns[j]))
+        strength = lax.stop_gradient(jnp.where(nonzero, log_w + 2 * jnp.log(jnp.abs(column)), -jnp.inf))
         pivot = jnp.argmax(strength)
-        found = strength[pivot] > -jnp.inf
-        needed = jnp.abs(at_zero[j]) > 64 * eps(y) * zero_sizes[j]
-        undefined |= needed & ~found
+        has_pivot = strength[pivot] > -jnp.inf
+        needed = jnp.abs(at_zero[j]) > rounding * zero_sizes[j]
+        undefined |= needed & ~has_pivot
         at_zero[j] -= lax.stop_gradient(jnp.where(needed, 0, at_zero[j]))
-        columns[j], at_zero[j] = (divide(a, column[pivot], found) for a in (column, at_zero[j]))
+        columns[j], at_zero[j] = (divide(a, column[pivot], has_pivot) for a in (column, at_zero[j]))
         for k in range(j + 1, len(columns)):
             multiple = columns[k][pivot]
             columns[k], at_zero[k] = columns[k] - multiple * columns[j], at_zero[k] - multiple * at_zero[j]
             sizes[k] += sizes[k][pivot] * jnp.abs(columns[j])
             zero_sizes[k] += sizes[k][pivot] * jnp.abs(at_zero[j])
-        level = lax.stop_gradient(jnp.where(found, log_w[pivot], 0))
-        relative = jnp.where(real | (log_w - level < 15), log_w - level, -jnp.inf)
+        level = lax.stop_gradient(jnp.where(has_pivot, log_w[pivot], 0))
+        relative = jnp.where(nonzero | (log_w - level < _MOST_LOG_WEIGHT), log_w - level, -jnp.inf)
         equations.append(jnp.exp(relative) * columns[j])
-        pivot_log_w.append(jnp.where(needed & found, level, jnp.inf))
-        solid.append(found)
+        pivot_log_w.append(jnp.where(needed & has_pivot, level, jnp.inf))
+        pivoted.append(has_pivot)
 
     left, target, levels = jnp.stack(equations), jnp.stack(at_zero), jnp.stack(pivot_log_w)
-    normal = jnp.stack([jnp.sum(left * column, axis=1) for column in columns], axis=1) + jnp.diag(~jnp.stack(solid))
+    normal = jnp.stack([jnp.sum(left * column[None], axis=1) for column in columns], axis=1)
+    normal += jnp.diag(~jnp.stack(pivoted)).astype(y.dtype)
     combination = eliminate(normal.T, target[:, None])[:, 0]
     lightest = jnp.where(undefined, 0, jnp.min(levels))
     variance = jnp.where(undefined, 1, jnp.sum(combination * target * jnp.exp(lightest - levels)))
@@ -82,7 +102,7 @@ class Points(Predictor):
     degree: int = static()
     names: inputs.Names = static()
 
-    def estimates(self, log_bandwidth: Array, y: Array, at: Array, labels: Array, keeps: Any) -> Estimate:
+    def estimates(self, log_bandwidth: Array, y: Array, at: Array, labels: Array, keeps: Keeps) -> Estimate:
         """A fit at each row of `at`, on the rows where `keeps(label)` is true."""
 
         def one(point: Array, label: Array) -> Estimate:
@@ -94,29 +114,42 @@ class Points(Predictor):
 
     @property
     def span(self) -> Array:
-        counted = self.log_w[:, None] > -jnp.inf
-        span = jnp.max(jnp.where(counted, self.x, -jnp.inf), 0) - jnp.min(jnp.where(counted, self.x, jnp.inf), 0)
-        return lax.stop_gradient(jnp.where(span > 0, span, 1))
+        xp, counted = namespace(self), self.log_w[:, None] > -np.inf
+        span = xp.max(xp.where(counted, self.x, -np.inf), 0) - xp.min(xp.where(counted, self.x, np.inf), 0)
+        return stop_gradient(xp.where(span > 0, span, 1))
 
     def bounded(self, log_bandwidth: Array) -> Array:
         """Zero becomes a bandwidth so small that only the nearest points count."""
         least = jnp.log(self.span * eps(self.x))
         return jnp.where(log_bandwidth < least, least, log_bandwidth)
 
-    def read(self, new: Any) -> Any:
+    def padded(self, rows: int) -> Self:
+        """The added points lie at the origin, with weight zero."""
+        return self.replace(x=padded_to(self.x, rows), log_w=padded_to(self.log_w, rows, -np.inf))
+
+    def read(self, new: ArrayLike) -> Numbers:
         points = inputs.read_points("new", new, self.x.shape[-1], self.names)
         inputs.check_finite("new", points, self.names)
         return self.axis.distance(points)
 
-    def predict(self, parameters: Any, new: Array) -> Array:
+    def predict(self, parameters: Parameters, new: Array) -> Array:
         def target(log_bandwidth: Array, y: Array) -> Array:
-            found = self.estimates(log_bandwidth, y[:, None], new.astype(y.dtype), new[:, 0], lambda _: True)
-            return jnp.where(found.undefined, jnp.nan, found.value[:, 0])
+            estimate = self.estimates(log_bandwidth, y[:, None], new.astype(y.dtype), new[:, 0], lambda _: True)
+            return jnp.where(estimate.undefined, jnp.nan, estimate.value[:, 0])
 
-        return (
-            lax.map(lambda pair: target(*pair), (parameters["log_bandwidth"].T, parameters["y"].T)).T
-            + parameters["level"]
-        )
+        by_target = lax.map(lambda pair: target(*pair), (parameters["log_bandwidth"].T, parameters["y"].T))
+        return by_target.T + parameters["level"][None]
+
+    def run(self, parameters: Parameters, new: Array, one_target: bool) -> Array:
+        """A fit at each new row is too much work for NumPy, so small data is padded, and compiled."""
+        rows, new_rows = rounded_up(len(self.x)), rounded_up(len(new))
+        suits = is_untransformed() and rows * new_rows <= _MOST_PADDED_PAIRS
+        if not suits or (small := as_small((self, parameters, new))) is None:
+            return super().run(parameters, new, one_target)
+        points, parameters, new = small
+        parameters = {**parameters, "y": padded_to(parameters["y"], rows)}
+        predictions = Predictor.run(points.padded(rows), parameters, padded_to(new, new_rows), one_target)
+        return jax.device_put(np.asarray(predictions)[: len(new)])
 
 
 class LocalHat(Hat):
@@ -130,17 +163,17 @@ class LocalHat(Hat):
         rows = jnp.argmin(jnp.where(self.weights.counted[:, None], jnp.abs(y), jnp.inf), axis=0, keepdims=True)
         return jnp.take_along_axis(y, rows, axis=0)[0]
 
-    def _without(self, labels: Array, keeps: Any) -> tuple[Array, Estimate]:
-        y = self.response.y - self.level
-        found = self.points.estimates(self.log_bandwidth, y, self.points.x, labels, keeps)
-        return jnp.where(found.undefined[:, None], 0, y - found.value), found
+    def _without(self, labels: Array, keeps: Keeps) -> tuple[Array, Estimate]:
+        y = self.response.y - self.level[None]
+        estimate = self.points.estimates(self.log_bandwidth, y, self.points.x, labels, keeps)
+        return jnp.where(estimate.undefined[:, None], 0, y - estimate.value), estimate
 
     @functools.cached_property
     def _left_out(self) -> tuple[Array, Array]:
         """The LOO residuals, and log(h/(1 − h))."""
         rows = jnp.arange(len(self.points.x))
-        r, found = self._without(rows, lambda row: rows != row)
-        log_odds = jnp.where(found.undefined, jnp.inf, found.log_variance + self.points.log_w)
+        r, estimate = self._without(rows, lambda row: rows != row)
+        log_odds = jnp.where(estimate.undefined, jnp.inf, estimate.log_variance + self.points.log_w)
         return r, jnp.where(self.weights.counted, log_odds, -jnp.inf)
 
     def loo_residuals(self) -> tuple[Array, Array]:
@@ -162,6 +195,7 @@ class LocalHat(Hat):
         log_complements = jnp.where(self.weights.counted, -jax.nn.softplus(log_odds), -jnp.inf)
         largest = lax.stop_gradient(jnp.maximum(jnp.max(log_complements), jnp.finfo(r.dtype).min))
         relative = jnp.exp(log_complements - largest)
+        # The score divides by this scale's square, and its derivative by the fourth power.
         scale = jnp.maximum(jnp.exp(largest), jnp.finfo(r.dtype).tiny ** 0.25)
         return self.weights.values @ (relative[:, None] * r) ** 2, jnp.sum(relative), scale
 
@@ -175,13 +209,13 @@ class LocalHat(Hat):
             seen = jnp.cumulative_sum(folds.labels == label, dtype=jnp.int32, include_initial=True)
             return seen[start] == seen[stop]
 
-        errors, found = self._without(folds.labels, keeps)
-        return errors, found.undefined
+        errors, estimate = self._without(folds.labels, keeps)
+        return errors, estimate.undefined
 
-    def parameters(self) -> dict[str, Array]:
+    def parameters(self) -> Parameters:
         y = self.response.y
         log_bandwidth = jnp.broadcast_to(self.log_bandwidth[:, None], (len(self.log_bandwidth), y.shape[1]))
-        return {"y": y - self.level, "level": self.level, "log_bandwidth": log_bandwidth}
+        return {"y": y - self.level[None], "level": self.level, "log_bandwidth": log_bandwidth}
 
 
 class Local(Smoother):
@@ -195,10 +229,18 @@ class Local(Smoother):
         )
 
     def log_lam_range(self) -> tuple[Array, Array]:
-        x, span = jnp.where(self.weights.counted[:, None], self.points.x, jnp.nan), self.points.span
-        gaps = jnp.diff(jnp.sort(x, axis=0), axis=0)
-        typical = jnp.nanmedian(jnp.where(gaps > 0, gaps, jnp.nan), axis=0)
-        return jnp.log(jnp.fmin(typical, span) / 20), jnp.log(200 * span)
+        xp, span = namespace(self.points), self.points.span
+        x = xp.sort(xp.where(self.weights.counted[:, None], self.points.x, np.nan), axis=0)
+        gaps = xp.diff(x, axis=0, prepend=x[:1])
+        gaps, count = xp.sort(xp.where(gaps > 0, gaps, np.inf), axis=0), xp.sum(gaps > 0, axis=0)
+        median = xp.take_along_axis(gaps, xp.stack([(count - 1) // 2, count // 2]), axis=0).mean(axis=0)
+        return xp.log(xp.minimum(median, span) / _BANDWIDTHS_PER_GAP), xp.log(_SPANS_PER_BANDWIDTH * span)
+
+    def padded(self, rows: int) -> Self:
+        return self if rows**2 > _MOST_PADDED_PAIRS else self.with_rows(rows).replace(points=self.points.padded(rows))
+
+    def unpadded(self, parameters: Parameters) -> Parameters:
+        return {**parameters, "y": parameters["y"][: len(self.points.x)]}
 
     def predictor(self) -> Points:
         return self.points
@@ -212,14 +254,14 @@ class Local(Smoother):
         n = len(self.points.x)
         pairs = n * self.points.x.size * (self.points.degree + 1)
         return Costs(
-            step=1000.0 * pairs,
-            footprint=min(4 * pairs, 2**22),
-            scan_points=64 if n <= 1000 else 24,
+            step=_STEP_PER_PAIR * pairs,
+            footprint=min(4 * pairs, _BLOCK_FOOTPRINT),
+            scan_points=_FINE_SCAN if n <= _MOST_FINELY_SCANNED else _COARSE_SCAN,
             by_differences=True,
         )
 
 
-def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) -> Smoother:
+def local_polynomial(x: ArrayLike, y: ArrayLike, *, degree: int = 1, weights: ArrayLike = None) -> Smoother:
     """Local polynomial regression, with weights exp(−((x − x₀)/b)²/2). Its `log_lam` is log b.
 
     Time grows as n² and memory as n.
@@ -228,6 +270,17 @@ def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) ->
         x: (n,), or (n, inputs) with a bandwidth for each.
         y, weights: as for `ols`.
         degree: 0 (Nadaraya–Watson), 1 or 2.
+
+    Returns:
+        A smoother whose fit at x₀ is the value there of the polynomial that minimises the weighted squares.
+
+    >>> import jaxloo as jl
+    >>> line = jl.local_polynomial([0, 1, 2], [1, 3, 5])
+    >>> round(float(jl.fit(line, 0.0).predict([3])[0]), 6)
+    7.0
+
+    References:
+        Li and Racine (2004), Cross-validated local linear nonparametric regression, Statistica Sinica 14, 485–512.
     """
     if inputs.check_count("degree", degree, 0) > 2:
         raise ValueError(f"degree must be 0, 1 or 2, but is {degree}.")
@@ -245,10 +298,11 @@ def local_polynomial(x: Any, y: Any, *, degree: int = 1, weights: Any = None) ->
     )
 
 
-@jit()
+@numpy_or_jit()
 def _checked(x: Array, weights: Weights, valid: Array) -> tuple[Array, Array]:
     """The weights' logs, and whether x is valid too."""
-    if x.dtype == jnp.float32:
+    xp = namespace((x, weights))
+    if x.dtype == np.float32 and not is_concrete(x):
         valid &= not_flattened((x,), weights)
-    log_w = jnp.where(weights.counted, jnp.log(jnp.where(weights.counted, weights.values, 1)), -jnp.inf)
-    return log_w, valid & jnp.all(jnp.isfinite(x))
+    log_w = xp.where(weights.counted, xp.log(xp.where(weights.counted, weights.values, 1)), -np.inf)
+    return log_w, valid & xp.all(xp.isfinite(x))

@@ -1,7 +1,8 @@
 """Leverages and df estimated from fixed random vectors. docs/estimated-leverages.md has the reasoning."""
 
 import functools
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from jaxloo._contract.data import Response
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Hat, Loss, Smoother, check_smoother
 from jaxloo._core.precision import eps, jit, prepare
-from jaxloo._core.tree import shifted
+from jaxloo._core.small import NUMPY_NUMBERS, rounded_up
+from jaxloo._core.tree import is_concrete, is_numpy, namespace, shifted
+from jaxloo._core.types import Numbers, PyTree
 from jaxloo._inputs import check_count, check_memory
 from jaxloo._inputs.folds import Folds
 from jaxloo._inputs.weights import Weights
@@ -21,13 +24,23 @@ from jaxloo._linalg.arithmetic import divide
 from jaxloo._linalg.factorisations import solve
 from jaxloo._linalg.tolerances import negligible
 
+_FLOOR_SHARPNESS = 12  # of the smooth floor on 1 − h, which then moves an estimate at twice the floor by under 1e-6
+_DEFLATION_FADE = 4  # the power with which deflation's share fades, so that it stays near 1 while df is small
+_NEGLIGIBLE_POWER = (
+    1.3  # of `negligible`, which leaves about eps^1.6: a little above the square of a residual's rounding
+)
+_SHIFT_POWER = 1 / 3  # of eps: the Nyström shift's inverse enters squared, and leaves a third of the digits
+# A probe's cost in the solver's steps. With several penalties a step is mostly a factorisation, which probes share.
+_STEPS_PER_PROBE, _SHARED_STEPS_PER_PROBE = 2, 1 / 8
+_ARRAYS_PER_PROBE = 4  # v, (I − H)v, (I − H)²v and the samples
+
 
 class Probed(Smoother):
     """Asks `solver` only to apply H, never for its diagonal."""
 
     solver: Smoother  # without its weights and response, which this holds
     probes: Response  # random signs over √w
-    shares: Any  # (probes,): ones; a score's derivative in them gives its standard error
+    shares: Numbers  # (probes,): ones; a score's derivative in them gives its standard error
 
     @property
     def whole_solver(self) -> Smoother:
@@ -56,6 +69,22 @@ class Probed(Smoother):
     def predictor(self) -> Predictor:
         return self.whole_solver.predictor()
 
+    def padded(self, rows: int) -> Self:
+        solver = self.whole_solver
+        if (padded := solver.padded(rows)) is solver:
+            return self
+        probes = solver.replace(response=self.probes).padded(rows).response
+        return self.replace(**vars(padded.data), solver=_bare(padded), probes=probes)
+
+    def unpadded(self, parameters: PyTree) -> PyTree:
+        return self.whole_solver.unpadded(parameters)
+
+    def probe_error(self, score: Callable[[Smoother], Array]) -> Array:
+        """By the infinitesimal jackknife: each probe's influence is the score's derivative in its share."""
+        m, jacobian = len(self.shares), jax.jacrev if self.one_target else jax.jacfwd
+        influence = jacobian(lambda shares: score(self.replace(shares=shares)))(self.shares)
+        return jnp.sqrt(jnp.sum(influence**2, axis=-1) * m / (m - 1))
+
     def along_axes(self, log_lam: Array) -> Smoother:
         return self.replace(solver=_bare(self.whole_solver.along_axes(log_lam)))
 
@@ -83,10 +112,10 @@ class Probed(Smoother):
     @property
     def costs(self) -> Costs:
         exact = self.whole_solver.costs
+        steps = _STEPS_PER_PROBE if self.penalty_count == 1 else _SHARED_STEPS_PER_PROBE
         return Costs(
-            # With several penalties, the solver's step is mostly its factorisation, which the probes share.
-            step=exact.step * len(self.shares) * (2 if self.penalty_count == 1 else 1 / 8),
-            footprint=exact.footprint + 4 * self.probes.y.size,
+            step=exact.step * len(self.shares) * steps,
+            footprint=exact.footprint + _ARRAYS_PER_PROBE * self.probes.y.size,
             scan_points=exact.scan_points,
             by_differences=exact.by_differences,
             cheap_leverages=False,
@@ -98,7 +127,7 @@ def _deflates(solver: Smoother) -> bool:
 
 
 def _bare(solver: Smoother) -> Smoother:
-    return solver.replace(weights=None, response=None)
+    return solver.replace(weights=None, response=None, index_digest=None)
 
 
 class ProbedHat(Hat):
@@ -116,10 +145,10 @@ class ProbedHat(Hat):
     def fitted(self) -> Array:
         return self.hat.fitted()
 
-    def parameters(self) -> Any:
+    def parameters(self) -> PyTree:
         return self.hat.parameters()
 
-    def shared(self) -> Any:
+    def shared(self) -> PyTree:
         return self.hat.shared()
 
     def coefficient_weights(self) -> Array | None:
@@ -139,9 +168,9 @@ class ProbedHat(Hat):
         n, m = self.weights.count, len(plain)
         deflated = n - _deflated_traces(*on_probes.fitted_products(), n)
         # Deflation helps while a few directions carry H, and hurts once its spectrum is flat.
-        rough = jnp.clip(1 - plain @ self.shares / n, 0, 1)
-        trust = (1 - rough**4) / (1 + (rough * n / m) ** 4)
-        return (plain + trust * (deflated - plain)) @ self.shares
+        mean_leverage = jnp.clip(1 - plain @ self.shares / n, 0, 1)
+        blend = (1 - mean_leverage**_DEFLATION_FADE) / (1 + (mean_leverage * n / m) ** _DEFLATION_FADE)
+        return (plain + blend * (deflated - plain)) @ self.shares
 
     @functools.cached_property
     def _complements(self) -> tuple[Array, Array]:
@@ -160,8 +189,9 @@ class ProbedHat(Hat):
         variance = (samples - mean[:, None]) ** 2 @ self.shares / (m - 1)
         # 1 − hᵢ is at least ((I − H)²)ᵢᵢ, so a smooth floor at half of that binds only on gross errors.
         floor = jnp.where(least > 0, least / 2, 1)
-        bounded = floor * (1 + jax.nn.softplus(12 * (mean / floor - 1)) / 12) if self.solver.symmetric else mean
-        return jnp.where((least <= negligible(mean) ** 1.3) | (bounded <= 0), 0, bounded), variance
+        excess = jax.nn.softplus(_FLOOR_SHARPNESS * (mean / floor - 1)) / _FLOOR_SHARPNESS
+        bounded = floor * (1 + excess) if self.solver.symmetric else mean
+        return jnp.where((least <= negligible(mean) ** _NEGLIGIBLE_POWER) | (bounded <= 0), 0, bounded), variance
 
     def complements(self) -> Array:
         return self._complements[0]
@@ -178,14 +208,14 @@ class ProbedHat(Hat):
 
 def _deflated_traces(VHV: Array, VHHV: Array, n: Array) -> Array:
     """For each probe, the trace of the Nyström approximation from the others, plus its estimate of the rest."""
-    shift = eps(VHV) ** (1 / 3) * n
+    shift = eps(VHV) ** _SHIFT_POWER * n
     identity = jnp.eye(len(VHV), dtype=VHV.dtype)
     P = solve(VHV + shift * identity, identity)
     PB = P @ VHHV
     return jnp.trace(PB) + (1 - jnp.sum(PB * P, axis=1)) / jnp.diagonal(P) - shift
 
 
-def read_probes(key: Any, probes: Any) -> int:
+def read_probes(key: object, probes: object) -> int:
     is_key = isinstance(key, jax.Array | np.ndarray) and (
         (jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ())
         or (key.dtype == np.uint32 and key.ndim == 1)
@@ -197,13 +227,15 @@ def read_probes(key: Any, probes: Any) -> int:
 
 def check_probe_memory(solver: Smoother, count: int, width: int = 0) -> None:
     """A score holds a few arrays of rows (or `width` coefficients) by probes; deflation, of probes by probes."""
-    needed = 4 * count * (len(solver.response.y) + width + count * _deflates(solver))
+    needed = _ARRAYS_PER_PROBE * count * (len(solver.response.y) + width + count * _deflates(solver))
     check_memory(f"probes={count}", needed, solver.dtype, "Use fewer; 64 are usually enough.", solver.response.y)
 
 
 def draw_probes(key: Array, weights: Weights, count: int) -> Array:
-    signs = jax.random.bits(key, (len(weights.values), count), jnp.uint8) & 1
-    root_w = jnp.sqrt(jnp.where(weights.counted, weights.values, jnp.inf))
+    """Random signs over √w, (n, count). Rows are drawn by a rounded-up count, so a new n seldom compiles a new draw."""
+    xp, n = namespace(weights), len(weights.values)
+    signs = xp.asarray(jax.random.bits(key, (rounded_up(n), count), jnp.uint8))[:n] & 1
+    root_w = xp.sqrt(xp.where(weights.counted, weights.values, np.inf))
     return (2 * signs.astype(root_w.dtype) - 1) / root_w[:, None]
 
 
@@ -223,15 +255,40 @@ def hutchinson(smoother: Smoother, *, key: Array, probes: int = 64) -> Smoother:
 
     The vectors stay fixed, so scores are smooth in λ. `loo` is corrected for their noise, and
     `probe_error` gives what is left of it. This saves the pass for the leverages, not the factorisation.
+    For random signs v, the mean of vᵀHv estimates df, and that of vᵢ(Hv)ᵢ estimates hᵢ.
+
+    Args:
+        smoother: an exact one.
+        key: a JAX random key.
+        probes: the number of vectors, at least 2.
+
+    Returns:
+        A smoother with the same fit. `fold_cv` and `reml` refuse it.
+
+    >>> import jax
+    >>> import jaxloo as jl
+    >>> exact = jl.whittaker([0, 3, 1, 4], order=1)
+    >>> estimated = jl.hutchinson(exact, key=jax.random.key(0))
+    >>> round(float(jl.df(exact, 0.0)), 1), round(float(jl.df(estimated, 0.0)), 1)
+    (2.2, 2.2)
+
+    References:
+        Hutchinson (1990), A stochastic estimator of the trace of the influence matrix for Laplacian smoothing
+        splines, Communications in Statistics - Simulation and Computation 19, 433–450.
     """
     check_smoother(smoother)
     if isinstance(smoother, Probed):
         raise TypeError("smoother already estimates its leverages; pass the exact one.")
     smoother, count = smoother.prepared(), read_probes(key, probes)
     check_probe_memory(smoother, count)
-    return probed(smoother, prepare(_respond_to_probes, smoother, key, count=count))
+    small = is_numpy(smoother) and is_concrete(key) and count * len(smoother.response.y) < NUMPY_NUMBERS
+    stage = _respond_to_probes if small else _compiled_response
+    return probed(smoother, prepare(stage, smoother, key, count=count))
 
 
-@jit("count")
+@np.errstate(all="ignore")
 def _respond_to_probes(smoother: Smoother, key: Array, count: int) -> Response:
     return smoother.respond(draw_probes(key, smoother.weights, count))
+
+
+_compiled_response = jit("count")(_respond_to_probes)

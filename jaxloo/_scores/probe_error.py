@@ -8,26 +8,44 @@ from jax import Array
 
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.precision import answer, jit, narrowed
+from jaxloo._core.types import ArrayLike
 from jaxloo._models.probes import Probed
 from jaxloo._scores.criteria import gcv
-from jaxloo._scores.dispatch import read_log_lam
+from jaxloo._scores.dispatch import read_log_lam, with_padding
 from jaxloo._scores.objective import Criterion, Objective, read_objective
 
 
-def probe_error(smoother: Smoother, log_lam: Any = None, criterion: Criterion = gcv, **keywords: Any) -> Array:
-    """The standard error that the random probes put on a score. It is 0 for an exact smoother."""
+def probe_error(smoother: Smoother, log_lam: ArrayLike = None, criterion: Criterion = gcv, **keywords: Any) -> Array:
+    """The standard error that the random probes put on a score, by the infinitesimal jackknife.
+
+    With m probes, it is √(m/(m − 1)·Σⱼ(∂score/∂sⱼ)²), where sⱼ = 1 is probe j's weight in their mean.
+
+    Args:
+        smoother: from `hutchinson` or `matrix_free`.
+        log_lam: as for the criterion.
+        criterion: a score such as `gcv` or `loo`. Keywords go to it.
+
+    Returns:
+        An error shaped like the score. It is 0 for an exact smoother.
+
+    >>> import jax
+    >>> import jaxloo as jl
+    >>> estimated = jl.hutchinson(jl.whittaker([0, 3, 1, 4], order=1), key=jax.random.key(0))
+    >>> bool(0 < jl.probe_error(estimated, 0.0) < jl.gcv(estimated, 0.0) / 10)
+    True
+    """
     log_lam, objective = read_log_lam(smoother, log_lam), read_objective(smoother, criterion, keywords)
-    return answer(smoother.dtype, lambda: _probe_error(smoother.prepared(), log_lam, objective))
+    smoother = smoother.prepared()
+    if objective.built_in:
+        smoother, objective = with_padding(smoother, objective, log_lam)
+    return answer(smoother.dtype, lambda: _probe_error(smoother, log_lam, objective))
 
 
 @jit()
 def _probe_error(smoother: Smoother, log_lam: Array, objective: Objective) -> Array:
     smoother, objective = narrowed((smoother, objective))
     log_lam = log_lam.astype(smoother.dtype)
-    if not isinstance(smoother, Probed):
-        zero = jnp.zeros(jax.eval_shape(objective, smoother, log_lam).shape, smoother.dtype)
-        return jnp.where(smoother.valid, zero, jnp.nan)
-    # The infinitesimal jackknife: each probe's influence is the score's derivative in its share.
-    m, jacobian = len(smoother.shares), jax.jacrev if smoother.one_target else jax.jacfwd
-    influence = jacobian(lambda shares: objective(smoother.replace(shares=shares), log_lam))(smoother.shares)
-    return jnp.sqrt(jnp.sum(influence**2, axis=-1) * m / (m - 1))
+    if isinstance(smoother, Probed):
+        return smoother.probe_error(lambda reweighted: objective(reweighted, log_lam))
+    zero = jnp.zeros(jax.eval_shape(objective, smoother, log_lam).shape, smoother.dtype)
+    return jnp.where(smoother.valid, zero, jnp.nan)

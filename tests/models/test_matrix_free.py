@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.linalg
 import scipy.sparse
 from jax.experimental.sparse import BCOO
 from oracles import close
@@ -88,3 +89,22 @@ def test_a_frames_columns_are_matched_by_name():
     frame = pd.DataFrame(X.toarray()).add_prefix("x")
     fit = jl.fit(jl.matrix_free(frame, y, key=KEY), 0.0)
     close(fit.predict(frame.iloc[:, ::-1]), fit.fitted)
+
+
+def test_a_preconditioner_finishes_where_the_diagonal_does_not():
+    dense, S, log_lam = X.toarray(), D.T @ D, 1.0
+    centred = dense - np.average(dense, 0, w)
+    gram = centred.T @ (w[:, None] * centred)
+    values, vectors = scipy.linalg.eigh(S, gram)
+
+    def inverse(lam, v):
+        return vectors @ (vectors.T @ v / (1 + lam * values))
+
+    default, helped = (
+        jl.fit(jl.matrix_free(X, y, weights=w, penalties=S, key=KEY, preconditioner=p, max_iterations=3), log_lam)
+        for p in (None, inverse)
+    )
+    assert np.isnan(default.coef).all()
+    close(helped.coef, np.linalg.solve(gram + np.exp(log_lam) * S, centred.T @ (w * y)))
+    with pytest.raises(TypeError, match="preconditioner must be a function"):
+        jl.matrix_free(X, y, key=KEY, preconditioner=gram)

@@ -1,6 +1,7 @@
 """`matrix_free`."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,33 +10,39 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxloo import _inputs as inputs
-from jaxloo._contract.data import Data, Response, observe
+from jaxloo._contract.data import Response, observe
 from jaxloo._contract.model import RANGE_MARGIN
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.precision import eps, jit, prepare
 from jaxloo._core.tree import is_concrete
+from jaxloo._core.types import ArrayLike
+from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.iterative.operators import Operator, entries, read_design, read_operator
-from jaxloo._models.iterative.solver import Iterative
+from jaxloo._models.iterative.solver import Iterative, centred
 from jaxloo._models.probes import check_probe_memory, draw_probes, probed, read_probes
+
+_TRIALS = 4  # random vectors, on which the operators are checked and their traces estimated
+_GENERAL_MARGIN = 3  # more log λ at the high end, since a general penalty's least eigenvalues lie below its diagonal
+_LEAST_TOTAL = 1e-30  # keeps the range finite, in float32 too, if X is zero
 
 
 def matrix_free(
-    X: Any,
-    y: Any,
+    X: ArrayLike,
+    y: ArrayLike,
     *,
     key: Array,
     probes: int = 64,
-    penalties: Any = None,
-    weights: Any = None,
+    penalties: ArrayLike = None,
+    weights: ArrayLike = None,
     intercept: bool = True,
-    coef_shape: Any = None,
-    preconditioner: Any = None,
+    coef_shape: int | Sequence[int] | None = None,
+    preconditioner: Callable[[Array, Array], Array] | None = None,
     max_iterations: int = 500,
 ) -> Smoother:
     """Penalised regression that never factorises, with leverages and df estimated as by `hutchinson`.
 
-    A score whose solves did not converge is NaN.
+    It minimises Σwᵢ(yᵢ − b − xᵢᵀβ)² + ΣλₖβᵀSₖβ by Lanczos or conjugate gradients.
 
     Args:
         X: a SciPy or JAX sparse matrix, an array, or a linear JAX function of the coefficients whose output,
@@ -48,6 +55,15 @@ def matrix_free(
         preconditioner: a function `(lam, v)` that approximates (XᵀWX + ΣλₖSₖ)⁻¹v, symmetric and positive
             definite. The default divides by the diagonal.
         max_iterations: for each solve.
+
+    Returns:
+        A smoother with a λ for each penalty. A score whose solves did not converge is NaN.
+
+    >>> import jax
+    >>> import jaxloo as jl
+    >>> doubled = jl.matrix_free(lambda beta: 2 * beta, [5.0, 10.0], key=jax.random.key(0), intercept=False)
+    >>> [round(float(beta), 4) for beta in jl.fit(doubled, 0.0).coef]
+    [2.0, 4.0]
     """
     count, values = read_probes(key, probes), entries("X", X)
     given, covariates = inputs.read_response(y, weights, beside=X), [] if values is None else [values]
@@ -72,87 +88,77 @@ def matrix_free(
         raise TypeError(f"preconditioner must be a function (lam, v), but is {preconditioner!r}.")
 
     data = observe(given, *covariates, incomplete=incomplete, others=(operator, listed))
-    options = {
-        "coef_shape": shape,
-        "intercept": inputs.check_flag("intercept", intercept),
-        "max_iterations": inputs.check_count("max_iterations", max_iterations, 2),
-        "penalty_shape": (len(penalties),) if several else (),
-        "names": inputs.column_names(X),
-    }
-    arrays = (operator, listed, preconditioner and Partial(preconditioner), data)
-    solver, faults = prepare(_solver, *arrays, **options)
-    for fault, found in faults.items() if is_concrete(faults) else ():
-        if found:
+    intercept = inputs.check_flag("intercept", intercept)
+    max_iterations = inputs.check_count("max_iterations", max_iterations, 2)
+    trial = prepare(_try_operators, operator, listed, data.weights, data.valid, intercept=intercept)
+    for fault, present in trial.faults.items() if is_concrete(trial) else ():
+        if present:
             raise ValueError(fault)
-    check_probe_memory(solver, count, operator.shape[1])
-    response, on_probes = prepare(_respond, solver, key, count=count)
-    return probed(solver.replace(response=response, index_digest=data.index_digest), on_probes)
-
-
-@jit("coef_shape", "intercept", "max_iterations", "penalty_shape", "names")
-def _solver(
-    X: Operator,
-    penalties: tuple[Operator, ...] | None,
-    preconditioner: Any,
-    data: Data,
-    coef_shape: tuple[int, ...],
-    intercept: bool,
-    max_iterations: int,
-    penalty_shape: tuple[int, ...],
-    names: inputs.Names,
-) -> tuple[Iterative, dict[str, Array]]:
-    y, weights, valid = data.response.y, data.weights, data.valid
     solver = Iterative(
-        **vars(data),
-        penalty_shape=penalty_shape,
-        X=X,
-        penalties=penalties,
-        preconditioner=preconditioner,
-        diagonals=valid,
-        ends=valid,
-        coef_shape=coef_shape,
+        **vars(data.replace(valid=trial.valid)),
+        penalty_shape=(len(penalties),) if several else (),
+        X=operator,
+        penalties=listed,
+        preconditioner=None if preconditioner is None else Partial(preconditioner),
+        diagonals=trial.diagonals,
+        ends=trial.ends,
+        coef_shape=shape,
         intercept=intercept,
         max_iterations=max_iterations,
         shares_krylov=penalties is None and preconditioner is None,
-        names=names,
+        names=inputs.column_names(X),
     )
-    constant, w = lax.stop_gradient(solver), lax.stop_gradient(weights.values)
-    trial = jax.random.normal(jax.random.key(0), (X.shape[1], 4), y.dtype)
-    image = constant.X.apply(jnp.column_stack([trial, trial[:, 0] - 2 * trial[:, 1]]))
-    slack = eps(y) ** 0.5
-    faults = {
-        "X must be a linear function with finite values, with no constant term.": ~(
-            squares(image[:, 4] - image[:, 0] + 2 * image[:, 1]) <= slack**2 * squares(image)
-        )
-    }
+    check_probe_memory(solver, count, operator.shape[1])
+    response, on_probes = prepare(_respond, solver, key, count=count)
+    return probed(solver.replace(response=response), on_probes)
+
+
+class _Trial(NamedTuple):
+    diagonals: Array  # as in `Iterative`
+    ends: Array
+    faults: dict[str, Array]  # messages, and whether each applies
+    valid: Array
+
+
+@jit("intercept")
+def _try_operators(
+    X: Operator, penalties: tuple[Operator, ...] | None, weights: Weights, valid: Array, intercept: bool
+) -> _Trial:
+    X, penalties, weights = lax.stop_gradient((X, penalties, weights))
+    w, p = weights.values, X.shape[1]
+    trial = jax.random.normal(jax.random.key(0), (p, _TRIALS), w.dtype)
+    image = X.apply(jnp.column_stack([trial, trial[:, 0] - 2 * trial[:, 1]]))
+    # A fault must show in the first half of the digits, which rounding does not.
+    linear = squares(image[:, -1] - image[:, 0] + 2 * image[:, 1]) <= eps(w) * squares(image)
     asymmetric = indefinite = jnp.array(False)
 
-    trace = w @ squares(constant.centre(image[:, :4]), 1) / 4
-    exact = constant.X.column_squares(w)
+    trace = w @ squares(centred(image[:, :-1], weights, intercept), 1) / _TRIALS
+    exact = X.column_squares(w)
     if exact is not None and intercept:
-        exact = jnp.maximum(exact - constant.X.transpose(w[:, None])[:, 0] ** 2 / jnp.sum(w), slack * exact)
-    diagonals = [jnp.full(X.shape[1], trace / X.shape[1]) if exact is None else exact]
-    for S in constant.penalties or [None]:
+        # Centring cancels, so it is believed down to half of the digits.
+        exact = jnp.maximum(exact - X.transpose(w[:, None])[:, 0] ** 2 / jnp.sum(w), eps(w) ** 0.5 * exact)
+    diagonals = [jnp.full(p, trace / p) if exact is None else exact]
+    for S in penalties or [None]:
         form = trial.T @ (trial if S is None else S.apply(trial))
-        asymmetric |= ~(squares(form - form.T) <= slack**2 * squares(form))
-        exact = jnp.ones(X.shape[1], y.dtype) if S is None else S.diagonal()
-        diagonals.append(jnp.full(X.shape[1], jnp.trace(form) / trial.size) if exact is None else exact)
+        asymmetric |= ~(squares(form - form.T) <= eps(w) * squares(form))
+        exact = jnp.ones(p, w.dtype) if S is None else S.diagonal()
+        diagonals.append(jnp.full(p, jnp.trace(form) / trial.size) if exact is None else exact)
         indefinite |= jnp.any(jnp.diagonal(form) < 0) | jnp.any(diagonals[-1] < 0)
-    faults["penalties must be symmetric; for ‖Dβ‖², pass DᵀD."] = asymmetric
-    faults["penalties must be positive semi-definite; for ‖Dβ‖², pass DᵀD."] = indefinite
-
+    faults = {
+        "X must be a linear function with finite values, with no constant term.": ~linear,
+        "penalties must be symmetric; for ‖Dβ‖², pass DᵀD.": asymmetric,
+        "penalties must be positive semi-definite; for ‖Dβ‖², pass DᵀD.": indefinite,
+    }
     stacked = jnp.stack(diagonals)
-    # The spectrum is unknown, so the range is set by the ratio of the diagonals where each penalty acts.
-    ratios = jnp.where((stacked[1:] > 0) & (stacked[0] > 0), stacked[0] / stacked[1:], jnp.nan)
-    typical, total = (
-        jnp.nan_to_num(jnp.nanmean(jnp.log(ratios), axis=1)),
-        jnp.log(jnp.fmax(jnp.nansum(ratios, axis=1), 1e-30)),
-    )
-    high = total + RANGE_MARGIN if penalties is None else typical + RANGE_MARGIN + 3
-    ends = jnp.stack([typical - RANGE_MARGIN, jnp.maximum(high, typical + 1)])
-    return solver.replace(
-        diagonals=stacked, ends=ends, valid=valid & ~jnp.any(jnp.stack(list(faults.values())))
-    ), faults
+    return _Trial(stacked, _ends(stacked, penalties is None), faults, valid & linear & ~asymmetric & ~indefinite)
+
+
+def _ends(diagonals: Array, is_ridge: bool) -> Array:
+    """The spectrum is unknown, so the range of log λ is set by the ratio of the diagonals where each penalty acts."""
+    ratios = jnp.where((diagonals[1:] > 0) & (diagonals[:1] > 0), diagonals[:1] / diagonals[1:], jnp.nan)
+    typical = jnp.nan_to_num(jnp.nanmean(jnp.log(ratios), axis=1))
+    largest = jnp.log(jnp.fmax(jnp.nansum(ratios, axis=1), _LEAST_TOTAL)) if is_ridge else typical + _GENERAL_MARGIN
+    return jnp.stack([typical - RANGE_MARGIN, jnp.maximum(largest + RANGE_MARGIN, typical + 1)])
 
 
 @jit("count")

@@ -1,9 +1,9 @@
 """Sparse matrices and linear functions, behind one interface."""
 
-import contextlib
 import math
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +13,37 @@ import scipy.sparse.linalg
 from jax import Array
 from jax.experimental import sparse as jax_sparse
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from jaxloo import _inputs as inputs
-from jaxloo._core.precision import immediately
+from jaxloo._core.precision import immediately, prepare
 from jaxloo._core.tree import Tree, is_concrete, static
+from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.missing import fill_incomplete_sparse
+from jaxloo._linalg.arithmetic import masked
+
+_LONGEST_SEGMENT = 32  # a product's code has a gather for each entry of a segment
 
 
 class Operator(Tree):
+    """A matrix A that is only ever applied to blocks of column vectors."""
+
     shape: tuple[int, int] = static()
 
+    @abstractmethod
     def apply(self, block: Array) -> Array:
-        raise NotImplementedError
+        """A·block."""
 
+    @abstractmethod
     def transpose(self, block: Array) -> Array:
-        raise NotImplementedError
+        """Aᵀ·block."""
 
     def column_squares(self, w: Array) -> Array | None:
-        """Σᵢ wᵢXᵢⱼ², if the entries are at hand."""
+        """Σᵢ wᵢAᵢⱼ², if the entries are at hand."""
         return None
 
     def diagonal(self) -> Array | None:
+        """Aⱼⱼ, if the entries are at hand."""
         return None
 
 
@@ -56,9 +66,9 @@ class Dense(Operator):
 class Segments(Tree):
     """A sparse matrix's rows, cut into pieces of one length. A product then gathers, and scatters little."""
 
-    columns: Any  # (length, segments)
-    values: Any
-    rows: Any  # (segments,); None if each row is one segment
+    columns: Numbers  # (length, segments)
+    values: Numbers
+    rows: Numbers | None  # (segments,); None if each row is one segment
 
     def times(self, block: Array, count: int) -> Array:
         def piece(columns: Array, values: Array) -> Array:
@@ -73,11 +83,11 @@ class Segments(Tree):
         return jax.ops.segment_sum(piece(self.columns.T, self.values.T), self.rows, count)
 
 
-def _segments(matrix: Any) -> Segments:
+def _segments(matrix: scipy.sparse.csr_array | scipy.sparse.csc_array) -> Segments:
     lengths = np.diff(matrix.indptr)
-    length = max(
-        1, lengths.max() if lengths.max() <= min(32, 2 * lengths.mean()) else min(32, math.ceil(lengths.mean()))
-    )
+    # Whole rows need no scatter, which is worth padding them to twice their mean length.
+    whole = lengths.max() <= min(_LONGEST_SEGMENT, 2 * lengths.mean())
+    length = max(1, lengths.max() if whole else min(_LONGEST_SEGMENT, math.ceil(lengths.mean())))
     counts = np.maximum(-(-lengths // length), 1)
     places = np.arange(matrix.nnz) + np.repeat((np.cumsum(counts) - counts) * length - matrix.indptr[:-1], lengths)
     columns, values = (np.zeros(counts.sum() * length, dtype) for dtype in (np.int32, matrix.dtype))
@@ -104,8 +114,8 @@ class Sparse(Operator):
 
     def diagonal(self) -> Array:
         own = self.by_row
-        rows = jnp.arange(self.shape[0]) if own.rows is None else own.rows
-        return jax.ops.segment_sum(jnp.sum(own.values * (own.columns == rows), axis=0), rows, self.shape[0])
+        rows = jnp.arange(self.shape[0], dtype=own.columns.dtype) if own.rows is None else own.rows
+        return jax.ops.segment_sum(jnp.sum(masked(own.values, own.columns == rows[None]), axis=0), rows, self.shape[0])
 
 
 class Function(Operator):
@@ -123,11 +133,14 @@ class Function(Operator):
         return jax.vmap(pull_back, 1, 1)(block)[0]
 
 
-def is_matrix(value: Any) -> bool:
+Unchecked: TypeAlias = Numbers | scipy.sparse.csr_array | Operator
+
+
+def is_matrix(value: object) -> bool:
     return scipy.sparse.issparse(value) or isinstance(value, jax_sparse.JAXSparse)
 
 
-def entries(name: str, value: Any) -> Any:
+def entries(name: str, value: ArrayLike) -> Numbers | None:
     """The numbers in a matrix, for choosing the float type; None for a function."""
     if isinstance(value, scipy.sparse.linalg.LinearOperator):
         raise TypeError(f"{name} is a SciPy LinearOperator, which JAX cannot trace; pass a function written in JAX.")
@@ -136,7 +149,7 @@ def entries(name: str, value: Any) -> Any:
     return None if callable(value) else inputs.read_numbers(name, value.data if is_matrix(value) else value)
 
 
-def read_operator(name: str, value: Any, coef_shape: tuple[int, ...], dtype: Any) -> Operator:
+def read_operator(name: str, value: ArrayLike, coef_shape: tuple[int, ...], dtype: DTypeLike) -> Operator:
     """A penalty, or rows to predict at."""
     matrix = _read(name, value, coef_shape, dtype)
     if scipy.sparse.issparse(matrix):
@@ -148,7 +161,9 @@ def read_operator(name: str, value: Any, coef_shape: tuple[int, ...], dtype: Any
     return _as_operator(matrix, dtype)
 
 
-def read_design(X: Any, weights: Any, rows: int, coef_shape: tuple[int, ...], dtype: Any) -> tuple[Operator, Any]:
+def read_design(
+    X: ArrayLike, weights: Numbers | None, rows: int, coef_shape: tuple[int, ...], dtype: DTypeLike
+) -> tuple[Operator, Numbers | None]:
     """X, and its incomplete rows, as from `inputs.fill_incomplete`."""
     matrix, incomplete = _read("X", X, coef_shape, dtype), None
     if matrix.shape[0] != rows:
@@ -160,13 +175,13 @@ def read_design(X: Any, weights: Any, rows: int, coef_shape: tuple[int, ...], dt
     return _as_operator(matrix, dtype), incomplete
 
 
-def _as_operator(matrix: Any, dtype: Any) -> Operator:
+def _as_operator(matrix: Unchecked, dtype: DTypeLike) -> Operator:
     if scipy.sparse.issparse(matrix):
         return Sparse(shape=matrix.shape, by_row=_segments(matrix), by_column=_segments(matrix.tocsc()))
     return matrix if isinstance(matrix, Operator) else Dense(shape=matrix.shape, matrix=inputs.own(matrix, dtype))
 
 
-def _read(name: str, value: Any, coef_shape: tuple[int, ...], dtype: Any) -> Any:
+def _read(name: str, value: ArrayLike, coef_shape: tuple[int, ...], dtype: DTypeLike) -> Unchecked:
     """An array or a CSR matrix, whose cells are yet to be checked, or an operator whose cells cannot be."""
     entries(name, value)
     if callable(value):
@@ -175,9 +190,13 @@ def _read(name: str, value: Any, coef_shape: tuple[int, ...], dtype: Any) -> Any
         value = value.to_bcoo() if isinstance(value, jax_sparse.BCSR) else value
         if not isinstance(value, jax_sparse.BCOO) or value.n_sparse != 2 or value.ndim != 2:
             raise TypeError(f"{name} must be a BCOO or BCSR matrix with two sparse dimensions, but is {value!r}.")
-        stored = (value.indices < np.array(value.shape, np.int32)).all(axis=1)
-        with immediately() if is_concrete(value) else contextlib.nullcontext():
-            data, (rows, columns) = inputs.own(value.data, dtype) * stored, (value.indices * stored[:, None]).T
+        data, indices = value.data, value.indices
+        if is_concrete(value):
+            data, indices = np.asarray(data, dtype), np.asarray(indices)
+        else:
+            data = inputs.own(data, dtype)
+        stored = (indices[:, 0] < value.shape[0]) & (indices[:, 1] < value.shape[1])  # BCOO pads beyond its shape
+        data, (rows, columns) = masked(data, stored), masked(indices, stored[:, None]).T
         if not is_concrete(value):
             by_row, by_column = (
                 Segments(columns=c[None], values=data[None], rows=r) for r, c in [(rows, columns), (columns, rows)]
@@ -191,7 +210,9 @@ def _read(name: str, value: Any, coef_shape: tuple[int, ...], dtype: Any) -> Any
     return scipy.sparse.csr_array(value, dtype=dtype)
 
 
-def _read_function(name: str, function: Callable[..., Any], coef_shape: tuple[int, ...], dtype: Any) -> Function:
+def _read_function(
+    name: str, function: Callable[[Array], Array], coef_shape: tuple[int, ...], dtype: DTypeLike
+) -> Function:
     function = function if isinstance(function, Partial) else Partial(function)
     try:
         output = jax.eval_shape(function, jax.ShapeDtypeStruct(coef_shape, jax.dtypes.canonicalize_dtype(dtype)))
@@ -199,4 +220,5 @@ def _read_function(name: str, function: Callable[..., Any], coef_shape: tuple[in
         raise TypeError(f"{name} must be a JAX function of an array of shape {coef_shape}; set coef_shape.") from error
     if not jnp.issubdtype(output.dtype, jnp.floating):
         raise TypeError(f"{name} must return real numbers, but returns {output.dtype}.")
+    function = prepare(jax.device_put, function, may_alias=False)  # the arrays that a `Partial` holds
     return Function(shape=(output.size, math.prod(coef_shape)), function=function, coef_shape=coef_shape)

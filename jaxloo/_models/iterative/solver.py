@@ -1,7 +1,8 @@
 """A smoother that applies H by solving (XᵀWX + ΣλₖSₖ)β = XᵀWy, with X centred implicitly."""
 
 import functools
-from typing import Any, Self
+import math
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,14 +13,30 @@ from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import Response
 from jaxloo._contract.predictor import Predictor, WithCoefficients
 from jaxloo._contract.smoother import Hat, Smoother
+from jaxloo._core.chunks import CHUNK_NUMBERS
 from jaxloo._core.precision import eps
 from jaxloo._core.tree import Tree, shifted, static
+from jaxloo._core.types import ArrayLike
 from jaxloo._inputs import Names, by_name
+from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.iterative import krylov
 from jaxloo._models.iterative.operators import Function, Operator, read_operator
 
 _KEPT_NUMBERS = 2**27  # Lanczos vectors are kept while they take no more than this
+_SCORE_ERROR = 1e-5  # relative: what an unfinished Lanczos run may put on a sum of squares
+_SOLVED_MARGIN = 10  # a residual this far below `krylov.tolerance` counts as solved at any λ
+_LEAST_RSS = 1e3  # eps of the total, from which it is found by subtraction: that leaves it three digits
+_LANCZOS_SCAN, _SOLVING_SCAN = 48, 8  # a point of a scan costs a tridiagonal solve, or else a whole iteration
+
+
+def fitted_intercept(block: Array, weights: Weights, intercept: bool) -> Array:
+    """Each column's weighted mean, or zero."""
+    return weights.values @ block / weights.total if intercept else jnp.zeros_like(block[0])
+
+
+def centred(block: Array, weights: Weights, intercept: bool) -> Array:
+    return block - fitted_intercept(block, weights, intercept)[None]
 
 
 class Prepared(Tree):
@@ -31,19 +48,19 @@ class Prepared(Tree):
 
 class OperatorPredictor(WithCoefficients):
     coef_shape: tuple[int, ...] = static()
-    dtype: Any = static()
+    dtype: np.dtype = static()
     column_names: Names = static()
 
-    def read(self, new: Any) -> Operator:
+    def read(self, new: ArrayLike) -> Operator:
         new = by_name(new, self.column_names)
         operator, width = read_operator("new", new, self.coef_shape, self.dtype), int(np.prod(self.coef_shape))
         if operator.shape[1] != width:
             raise ValueError(f"new must have shape (rows, {width}), but has shape {operator.shape}.")
         return operator
 
-    def predict(self, parameters: Any, new: Operator) -> Array:
+    def predict(self, parameters: dict[str, Array], new: Operator) -> Array:
         coef = parameters["coef"]
-        return new.apply(coef.reshape(-1, coef.shape[-1])) + parameters["intercept"]
+        return new.apply(coef.reshape(-1, coef.shape[-1])) + parameters["intercept"][None]
 
 
 class Iterative(Smoother):
@@ -59,33 +76,28 @@ class Iterative(Smoother):
     names: Names = static()
 
     def centre(self, block: Array) -> Array:
-        w = self.weights
-        return block - w.values @ block / w.total if self.intercept else block
+        return centred(block, self.weights, self.intercept)
 
     def normal(self, block: Array) -> Array:
         return self.X.transpose(self.weights.values[:, None] * self.centre(self.X.apply(block)))
 
     def respond(self, y: Array) -> Response:
-        w, centred = self.weights.values[:, None], self.centre(self.centre(y))
-        right, run = self.X.transpose(w * centred), None
+        w, deviations = self.weights.values[:, None], self.centre(self.centre(y))  # twice, for a mean far from zero
+        right, run = self.X.transpose(w * deviations), None
         if self.shares_krylov:
             keep = self.max_iterations * right.size <= _KEPT_NUMBERS
             constant = lax.stop_gradient(self)
             run = krylov.lanczos(
                 constant.normal, lax.stop_gradient(right), jnp.exp(constant.ends[0, 0]), self.max_iterations, keep
             )
-        level = self.intercept * self.weights.values @ y / self.weights.total
-        return Response(
-            y=y, summary=Prepared(level=level, total=jnp.sum(w * centred**2, axis=0), right=right, lanczos=run)
-        )
+        level, total = fitted_intercept(y, self.weights, self.intercept), jnp.sum(w * deviations**2, axis=0)
+        return Response(y=y, summary=Prepared(level=level, total=total, right=right, lanczos=run))
 
     def at(self, log_lam: Array) -> "IterativeHat":
-        reach = -jnp.log(eps(log_lam)) / 2
-        bounded = jnp.where(
-            log_lam < self.ends[0] - reach,
-            self.ends[0] - reach,
-            jnp.where(log_lam > self.ends[1] + reach, self.ends[1] + reach, log_lam),
-        )
+        # A factor of √eps beyond its range, a penalty is as good as zero or infinite, and the solves stay finite.
+        margin = -math.log(eps(log_lam)) / 2
+        low, high = self.ends[0] - margin, self.ends[1] + margin
+        bounded = jnp.where(log_lam < low, low, jnp.where(log_lam > high, high, log_lam))
         return IterativeHat(weights=self.weights, response=self.response, solver=self, lam=jnp.exp(bounded))
 
     def log_lam_range(self) -> tuple[Array, Array]:
@@ -104,8 +116,16 @@ class Iterative(Smoother):
 
     @property
     def costs(self) -> Costs:
-        scan_points = 48 if self.shares_krylov else 8
-        return Costs(step=np.inf, footprint=2**23, scan_points=scan_points, cheap_products=False)
+        scan_points = _LANCZOS_SCAN if self.shares_krylov else _SOLVING_SCAN
+        return Costs(step=np.inf, footprint=CHUNK_NUMBERS, scan_points=scan_points, cheap_products=False)
+
+
+class Projected(NamedTuple):
+    """The solution in the Lanczos basis. It is NaN if that basis is too small."""
+
+    coef: Array
+    penalised_rss: Array
+    rss: Array
 
 
 class IterativeHat(Hat):
@@ -130,17 +150,18 @@ class IterativeHat(Hat):
         return krylov.solve(lambda v: solver.normal(v) + self._penalty(v), right, precondition, solver.max_iterations)
 
     @functools.cached_property
-    def _projected(self) -> tuple[Array, Array, Array]:
-        """β in the Lanczos basis, and the penalised and plain sums of squares; NaN if not converged."""
+    def _projected(self) -> Projected:
         prepared, lam = self.response.summary, self.lam[0]
         x = prepared.lanczos.solve(lam)
         penalised = prepared.total - prepared.lanczos.norm * x[0]
         rss = penalised - lam * squares(x, 0)
         # With residual r, the sums of squares are off by at most about r²/λ; and they are differences.
         r = prepared.lanczos.residual(x)
-        solved = (r**2 / lam <= 1e-5 * rss) | (r <= krylov.tolerance(x) / 10 * prepared.lanczos.norm)
-        trusted = jnp.where(solved & (rss >= 1e3 * eps(x) * prepared.total), 1, jnp.nan)
-        return x * trusted, penalised * trusted, rss * trusted
+        solved = (r**2 / lam <= _SCORE_ERROR * rss) | (
+            r <= krylov.tolerance(x) / _SOLVED_MARGIN * prepared.lanczos.norm
+        )
+        trusted = jnp.where(solved & (rss >= _LEAST_RSS * eps(x) * prepared.total), 1, jnp.nan)
+        return Projected(x * trusted[None], penalised * trusted, rss * trusted)
 
     @property
     def _has_vectors(self) -> bool:
@@ -149,10 +170,11 @@ class IterativeHat(Hat):
     @functools.cached_property
     def _coef(self) -> Array:
         prepared = self.response.summary
-        return prepared.lanczos.expand(self._projected[0]) if self._has_vectors else self._solve(prepared.right)
+        return prepared.lanczos.expand(self._projected.coef) if self._has_vectors else self._solve(prepared.right)
 
     def residuals(self) -> Array:
-        return self.solver.centre(self.response.y - self.response.summary.level - self.solver.X.apply(self._coef))
+        deviations = self.response.y - self.response.summary.level[None]
+        return self.solver.centre(deviations - self.solver.X.apply(self._coef))
 
     def complements(self) -> Array:
         raise TypeError("An iterative solver has no exact leverages; `matrix_free` estimates them from probes.")
@@ -161,21 +183,21 @@ class IterativeHat(Hat):
         # XᵀWe = λSβ, so the residuals' own coefficients solve the same system with that on the right.
         if self._has_vectors:
             run = self.response.summary.lanczos
-            again = run.expand(run.solve(self.lam[0], self.lam[0] * self._projected[0]))
+            again = run.expand(run.solve(self.lam[0], self.lam[0] * self._projected.coef))
         else:
             again = self._solve(self._penalty(self._coef))
         return self.residuals() - self.solver.centre(self.solver.X.apply(again))
 
     def rss(self) -> Array:
-        return super().rss() if self.response.summary.lanczos is None else self._projected[2]
+        return super().rss() if self.response.summary.lanczos is None else self._projected.rss
 
     def penalised_rss(self) -> Array:
         prepared = self.response.summary
         if prepared.lanczos is not None:
-            return self._projected[1]
+            return self._projected.penalised_rss
         return prepared.total - jnp.sum(prepared.right * self._coef, axis=0)
 
     def parameters(self) -> dict[str, Array]:
-        w, coef = self.weights, self._coef
-        intercept = self.response.summary.level - self.solver.intercept * w.values @ self.solver.X.apply(coef) / w.total
-        return {"coef": coef.reshape(*self.solver.coef_shape, -1), "intercept": intercept}
+        solver, coef = self.solver, self._coef
+        intercept = self.response.summary.level - fitted_intercept(solver.X.apply(coef), self.weights, solver.intercept)
+        return {"coef": coef.reshape(*solver.coef_shape, -1), "intercept": intercept}

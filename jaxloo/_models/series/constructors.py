@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Sized
-from typing import Any
+from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array, lax
 
 from jaxloo import _inputs as inputs
 from jaxloo._contract.data import Data, observe
 from jaxloo._contract.smoother import Smoother
-from jaxloo._core.precision import USE_FLOAT64, jit, prepare
-from jaxloo._core.tree import is_concrete
-from jaxloo._inputs.axis import Axis
+from jaxloo._core.control import stop_gradient, updated
+from jaxloo._core.precision import USE_FLOAT64, numpy_or_jit, prepare
+from jaxloo._core.tree import is_concrete, is_numpy, namespace
+from jaxloo._core.types import ArrayLike
 from jaxloo._inputs.float32 import check_not_flattened, not_flattened
-from jaxloo._models.series.curves import Grid, Spline
+from jaxloo._inputs.weights import Weights
+from jaxloo._models.series.curves import Curve, Grid, Spline
+from jaxloo._models.series.layout import Layout, Levelled
 from jaxloo._models.series.model import StateSpace
 from jaxloo._models.series.ordering import read_in_order
 from jaxloo._models.series.scales import Scales, check_order
@@ -23,80 +26,100 @@ from jaxloo._models.series.scales import Scales, check_order
 _OUTLYING = 3.0  # a gap whose log is this far above the mean does not count towards the typical gap
 
 
-def smoothing_spline(x: Any, y: Any, *, weights: Any = None) -> Smoother:
-    """The natural cubic spline that minimises Σwᵢ(yᵢ − f(xᵢ))² + λ∫f″², in O(n) time and memory.
+class _SetUp(NamedTuple):
+    layout: Layout
+    summary: Levelled
+    valid: Array
 
-    The fit continues linearly beyond the data, and `predict(new, derivative=1)` gives its derivatives.
+
+class _Spacing(NamedTuple):
+    unit: Array  # the typical gap
+    distinct: Array  # whether x has two distinct values
+    far_row: Array  # one that is too far from the others, or −1
+
+
+def smoothing_spline(x: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None) -> Smoother:
+    """The natural cubic spline that minimises Σwᵢ(yᵢ − f(xᵢ))² + λ∫f″², in O(n) time and memory.
 
     Args:
         x: (n,), in any order, with or without ties. Dates and durations count in seconds.
         y, weights: as for `ols`.
+
+    Returns:
+        A smoother with one penalty. Its fit continues linearly beyond the data, and
+        `predict(new, derivative=1)` gives its derivatives.
+
+    >>> import jaxloo as jl
+    >>> tent = jl.smoothing_spline([0, 1, 2], [0, 1, 0])
+    >>> round(float(jl.fit(tent, 0.0).predict([1])[0]), 6)
+    0.4
+
+    References:
+        Wahba (1990), Spline Models for Observational Data, SIAM.
     """
     rows = len(x) if isinstance(x, Sized) and getattr(x, "shape", None) != () else None
     given = inputs.read_response(y, weights, rows, beside=x)
-    values, axis, (sorting, knots, gaps), incomplete = read_in_order(x, given.weights)
+    values, axis, ordered, incomplete = read_in_order(x, given.weights)
     data = observe(given, values, incomplete=incomplete)
-    dtype = data.dtype
     check_not_flattened({"x": values}, data.weights)
-    smoother, distinct, far_row = prepare(
-        _spline, inputs.own(knots, dtype), inputs.own(gaps, dtype), data, sorting, axis
-    )
-    if is_concrete(distinct) and not distinct:
+    knots, gaps = inputs.own(ordered.knots, data.dtype), inputs.own(ordered.gaps, data.dtype)
+    set_up, spacing = prepare(_set_up_spline, data, knots, gaps, ordered.sorting)
+    if is_concrete(spacing) and not spacing.distinct:
         raise ValueError("x has only one distinct value, and a spline needs two.")
-    if is_concrete(far_row) and (row := int(far_row)) >= 0:
+    if is_concrete(spacing) and (row := int(spacing.far_row)) >= 0:
         raise ValueError(
-            f"x at row {row} is too far from the other values for {dtype}. If it stands for a missing value, remove "
-            f"the row.{' Otherwise: ' + USE_FLOAT64 if dtype == np.float32 else ''}"
+            f"x at row {row} is too far from the other values for {data.dtype}. If it stands for a missing value, "
+            f"remove the row.{' Otherwise: ' + USE_FLOAT64 if data.dtype == np.float32 else ''}"
         )
-    return smoother.replace(index_digest=data.index_digest)
+    return _state_space(data, set_up, Spline(knots=knots, unit=spacing.unit, axis=axis))
 
 
-@jit()
-def _spline(knots: Array, gaps: Array, data: Data, sorting: Array, axis: Axis) -> tuple[StateSpace, Array, Array]:
-    """Also whether x has two distinct values, and a row that is too far from the others, or −1."""
-    w, x = data.weights.values[sorting], lax.stop_gradient(knots)
-    counted = w > 0
-    low, high = jnp.min(jnp.where(counted, x, jnp.inf)), jnp.max(jnp.where(counted, x, -jnp.inf))
+@numpy_or_jit()
+def _set_up_spline(data: Data, knots: Array, gaps: Array, sorting: Array) -> tuple[_SetUp, _Spacing]:
+    xp, x = namespace(knots), stop_gradient(knots)
+    weights = data.weights.replace(values=data.weights.values[sorting]) if data.weights.given else data.weights
+    counted = weights.counted
+    low, high = xp.min(x, where=counted, initial=np.inf), xp.max(x, where=counted, initial=-np.inf)
     at_low, at_high = counted & (x == low), counted & (x == high)
-    alone = (at_low & (jnp.sum(at_low) == 1)) | (at_high & (jnp.sum(at_high) == 1))
-    essential = alone & ~jnp.any(counted & (x > low) & (x < high))
+    alone = (at_low & (xp.count_nonzero(at_low) == 1)) | (at_high & (xp.count_nonzero(at_high) == 1))
+    essential = alone & ~xp.any(counted & (x > low) & (x < high))
 
-    log_gaps = _logs(gaps)
-    typical = jnp.nanmean(jnp.where(log_gaps < jnp.nanmean(log_gaps) + _OUTLYING, log_gaps, jnp.nan))
-    unit, widest = jnp.exp(typical), jnp.argmax(gaps)
-    extent = jnp.log(high - low) - typical, jnp.nanmin(log_gaps) - typical, log_gaps[widest] - typical
-    far_row = sorting[widest - (jnp.abs(x[widest - 1]) > jnp.abs(x[widest]))]
+    log_gaps, apart, widest = xp.log(stop_gradient(gaps)), gaps > 0, xp.argmax(gaps)
+    typical = _mean(log_gaps, apart & (log_gaps < _mean(log_gaps, apart) + _OUTLYING))
+    narrowest = xp.min(log_gaps, where=apart, initial=np.inf)
+    w, log_weights = _relative(weights)
+    scales = Scales(xp.log(high - low) - typical, narrowest - typical, log_gaps[widest] - typical, *log_weights)
+    far_row = sorting[xp.where(abs(x[widest - 1]) > abs(x[widest]), widest - 1, widest)]
 
-    ranks = jnp.zeros_like(sorting).at[sorting].set(jnp.arange(len(x), dtype=sorting.dtype))
-    curve = Spline(knots=knots, unit=unit, axis=axis)
-    smoother = _state_space(
-        data,
-        w,
-        gaps / unit,
-        extent,
-        2,
-        essential=essential,
-        curve=curve,
-        log_gap=typical,
-        sorting=sorting,
-        ranks=ranks,
+    unit, ranks = xp.exp(typical), updated(xp.zeros_like(sorting), sorting, xp.arange(len(x), dtype=sorting.dtype))
+    layout = Layout(
+        gaps=gaps / unit, w=w, essential=essential, log_gap=typical, scales=scales, sorting=sorting, ranks=ranks
     )
-    too_wide = smoother.scales.too_wide
-    valid = smoother.valid & jnp.isfinite(x[-1] - x[0]) & (high > low) & ~too_wide
-    if data.dtype == jnp.float32:
-        valid &= not_flattened((knots,), data.weights.replace(values=w))
-    return smoother.replace(valid=valid), high > low, jnp.where(too_wide, far_row, -1)
+    valid = data.valid & xp.isfinite(x[-1] - x[0]) & (high > low) & ~scales.too_wide
+    if data.dtype == np.float32 and not is_concrete(knots):
+        valid &= not_flattened((knots,), weights)
+    spacing = _Spacing(unit, high > low, xp.where(scales.too_wide, far_row, -1))
+    return _SetUp(layout, layout.levelled(data.response.y, data.weights), valid), spacing
 
 
-def whittaker(y: Any, *, order: int = 2, weights: Any = None) -> Smoother:
+def whittaker(y: ArrayLike, *, order: int = 2, weights: ArrayLike = None) -> Smoother:
     """Whittaker's smoother on a regular grid: minimises Σwᵢ(yᵢ − fᵢ)² + λ‖Dᵒʳᵈᵉʳf‖², in O(n).
 
-    Give a gap weight zero. The fit predicts at positions 0 to n − 1, linearly between them, and beyond
-    them as a polynomial of degree `order` − 1.
-
     Args:
-        y, weights: as for `ols`.
+        y, weights: as for `ols`. Give a gap weight zero.
         order: of the differences, from 1 to 16, or to 6 in float32.
+
+    Returns:
+        A smoother with one penalty. Its fit predicts at positions 0 to n − 1, linearly between them, and beyond
+        them as a polynomial of degree `order` − 1.
+
+    >>> import jaxloo as jl
+    >>> step = jl.whittaker([0, 3], order=1)
+    >>> [round(float(f), 6) for f in jl.fit(step, 0.0).fitted]
+    [1.0, 2.0]
+
+    References:
+        Eilers (2003), A perfect smoother, Analytical Chemistry 75, 3631–3636.
     """
     order, given = inputs.check_count("order", order, 1), inputs.read_response(y, weights)
     known = given.weights is not None and is_concrete(given.weights)
@@ -104,48 +127,53 @@ def whittaker(y: Any, *, order: int = 2, weights: Any = None) -> Smoother:
         raise ValueError(f"order is {order}, which needs as many rows of positive weight, but y has {rows}.")
     data = observe(given)
     check_order(order, data.dtype)
-    return prepare(_whittaker, data, order=order).replace(index_digest=data.index_digest)
+    return _state_space(data, prepare(_set_up_grid, data, order=order), Grid(order=order))
 
 
-@jit("order")
-def _whittaker(data: Data, order: int) -> StateSpace:
-    weights, n, zero = data.weights, len(data.response.y), jnp.zeros((), data.dtype)
-    widest = jnp.log(_longest_step(weights.counted).astype(data.dtype)) if weights.given else zero
-    gaps, extent = jnp.ones(n, data.dtype).at[0].set(0), (zero + math.log(n), zero, widest)
-    essential, curve = weights.counted & (weights.count <= order), Grid(length=n, order=order)
-    smoother = _state_space(
-        data,
-        weights.values,
-        gaps,
-        extent,
-        order,
-        essential=essential,
-        curve=curve,
+@numpy_or_jit("order")
+def _set_up_grid(data: Data, order: int) -> _SetUp:
+    xp, weights, n = namespace(data), data.weights, len(data.response.y)
+    zero, (w, log_weights) = xp.zeros((), data.dtype), _relative(weights)
+    widest = xp.log(_longest_step(weights.counted).astype(data.dtype)) if weights.given else zero
+    layout = Layout(
+        gaps=updated(xp.ones(n, data.dtype), 0, 0),
+        w=w,
+        essential=weights.counted & (weights.count <= order),
         log_gap=zero,
-        sorting=None,
-        ranks=None,
+        scales=Scales(zero + math.log(n), zero, widest, *log_weights),
     )
-    return smoother.replace(valid=smoother.valid & (weights.count >= order))
+    return _SetUp(layout, layout.levelled(data.response.y, weights), data.valid & (weights.count >= order))
 
 
 def _longest_step(counted: Array) -> Array:
     """From one counted position to the next."""
-    positions = jnp.arange(len(counted), dtype=jnp.int32)
-    latest = lax.cummax(jnp.where(counted, positions, jnp.argmax(counted).astype(jnp.int32)))
-    return jnp.max(jnp.diff(latest), initial=1)
+    xp = namespace(counted)
+    positions = xp.arange(len(counted), dtype=np.int32)
+    running_max = np.maximum.accumulate if is_numpy(counted) else lax.cummax  # JAX's `accumulate` is a sequential loop
+    latest = running_max(xp.where(counted, positions, xp.argmax(counted).astype(np.int32)))
+    return xp.max(xp.diff(latest), initial=1)
 
 
-def _logs(array: Array) -> Array:
-    """NaN for zeros."""
-    return lax.stop_gradient(jnp.where(array > 0, jnp.log(array), jnp.nan))
+def _mean(values: Array, mask: Array) -> Array:
+    xp = namespace(values)
+    return xp.sum(xp.where(mask, values, 0)) / xp.asarray(xp.count_nonzero(mask), values.dtype)
 
 
-def _state_space(
-    data: Data, w: Array, gaps: Array, extent: tuple[Array, Array, Array], order: int, **fields: Any
-) -> StateSpace:
-    """`w` and `gaps` are in order. `extent` is the logs of the span, the least gap and the widest, in typical gaps."""
-    w = w * lax.stop_gradient(data.weights.count / data.weights.total)
-    log_w = _logs(w)
-    scales = Scales(*extent, jnp.nanmin(log_w), jnp.nanmean(log_w), jnp.nanmax(log_w))
-    smoother = StateSpace(**vars(data), penalty_shape=(), gaps=gaps, w=w, scales=scales, order=order, **fields)
-    return smoother.with_summary(smoother.respond(data.response.y).summary, data.valid)
+def _relative(weights: Weights) -> tuple[Array, list[Array]]:
+    """The weights over their mean, and the least, the mean and the greatest log of those that are positive."""
+    xp = namespace(weights)
+    if not weights.given:
+        return weights.values, [xp.zeros_like(weights.total)] * 3
+    w = weights.values * stop_gradient(weights.count / weights.total)
+    logs = xp.log(stop_gradient(w))
+    return w, [xp.min(logs, where=w > 0, initial=np.inf), _mean(logs, w > 0), xp.max(logs)]
+
+
+def _state_space(data: Data, set_up: _SetUp, curve: Curve) -> StateSpace:
+    data = data.with_summary(set_up.summary, set_up.valid)
+    smoother = StateSpace(**vars(data), penalty_shape=(), layout=set_up.layout, curve=curve)
+    if not (smoother.is_long and is_numpy(smoother)):
+        return smoother
+    # Each score would copy these to the device again.
+    by_row = {"weights": data.weights, "response": data.response, "layout": set_up.layout}
+    return smoother.replace(**prepare(jax.device_put, by_row))

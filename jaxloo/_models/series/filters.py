@@ -5,6 +5,9 @@ prediction directly.
 
 A long series is cut into chunks that advance together. A first pass sums up each chunk. Joining those
 summaries, in a logarithmic number of steps, gives every chunk its starting information.
+
+A short series in an eager call waits for the compiler, not for its steps. It takes one scan, with the two filters
+side by side, which compiles to about a seventh as many kernels.
 """
 
 import functools
@@ -14,11 +17,13 @@ from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxloo._core.platforms import by_platform
 from jaxloo._core.precision import eps
-from jaxloo._core.types import T
+from jaxloo._core.types import PyTree, T
+from jaxloo._inputs.folds import take
 from jaxloo._linalg.arithmetic import divide
 from jaxloo._models.series.information import Information, Stacked
 from jaxloo._models.series.process import Process, Series
@@ -27,7 +32,9 @@ from jaxloo._models.series.stretches import Sides, boundaries, pick, summarise
 Read = Callable[[Information, Information, Series], T]
 
 _ONE_CHUNK = 512  # a series up to this long is not worth the code that chunks need
-_ACCELERATOR_CHUNK = 64  # a step there is dear, but with shorter chunks joining them would be most of the work
+_ONE_SCAN = 4096  # beyond this, a search's steps over single rows add up to a good part of what compiling chunks takes
+_VECTOR_LANES = 8  # the float64 numbers in a CPU's widest vector
+_ACCELERATOR_CHUNK = 64  # a step there is expensive, but with shorter chunks joining them would be most of the work
 
 
 class Smoothed(NamedTuple, Generic[T]):
@@ -38,7 +45,11 @@ class Smoothed(NamedTuple, Generic[T]):
 
 def _cpu_lanes(n: int) -> int:
     """Lanes fill a CPU's vectors, and √n of them stay in its cache."""
-    return 1 if n <= _ONE_CHUNK else math.isqrt(n) // 8 * 8
+    return 1 if n <= _ONE_CHUNK else max(math.isqrt(n) // _VECTOR_LANES, 1) * _VECTOR_LANES
+
+
+def fits_one_scan(n: int) -> bool:
+    return n <= _ONE_SCAN
 
 
 def longest_chunk(n: int) -> int:
@@ -61,19 +72,57 @@ def smooth(process: Process, series: Series, read: Read[T], ends: Sides | None =
 
     `ends` is the information from beyond the series: on the state before its first gap, and at its last row.
     """
-    n = len(series.y)
+    n, ends = len(series.y), ends or no_ends(process, series)
+    if process.one_scan:
+        sides = _side_by_side(process, series, ends)
+        return Smoothed(read(*sides.rows, series), sides.log_determinant, sides.misfit)
     lanes = _cpu_lanes(n)
     wide = lanes if n <= _ACCELERATOR_CHUNK**2 else max(lanes, -(-n // _ACCELERATOR_CHUNK))
-    run = functools.partial(_smooth, process, series, read, ends or no_ends(process, series))
-    return by_platform(run, cpu=lanes, accelerator=wide)
+    return by_platform(functools.partial(_smooth, process, series, read, ends), cpu=lanes, accelerator=wide)
+
+
+@jax.jit  # so that every score and fit of a series shares one trace
+def _side_by_side(process: Process, series: Series, ends: Sides) -> Smoothed[tuple[Information, Information]]:
+    """The information before and after each row. A step observes a row and crosses a gap, in both directions."""
+    n = len(series.y)
+    steps, first = np.arange(n + 1, dtype=np.int32), np.array([[True], [False]])
+    seen, crossed = np.c_[np.roll(steps, 1), n - steps], np.c_[steps, n - steps]  # row n is padding
+    rows = Series(take(series.gap, crossed), take(series.w, seen), take(series.y, seen))
+    start = process.working(jax.tree.map(lambda *a: jnp.concatenate(a, axis=-2), *ends))
+    leaves, structure = jax.tree.flatten(start)
+    # XLA compiles a kernel for each array that a step gives, and one more to store it, so like entries share one.
+    alike = len({leaf.shape for leaf in leaves}) == 1
+
+    def packed(information: Information) -> PyTree:
+        return jnp.stack(jax.tree.leaves(information)) if alike else information
+
+    def unpacked(entries: PyTree) -> Information:
+        return jax.tree.unflatten(structure, list(entries)) if alike else entries
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(carry: Smoothed[PyTree], row: Series) -> tuple[Smoothed[PyTree], PyTree]:
+        observed, misfit = unpacked(carry.rows).observe(row.w, row.y)
+        moved, drop = process.either_way(observed, row.gap, first)
+        return Smoothed(packed(moved), carry.log_determinant + drop, carry.misfit + misfit), carry.rows
+
+    zeros = jnp.zeros_like(rows.w[0]), jnp.zeros_like(rows.y[0])
+    (final, drops, misfits), history = lax.scan(step, Smoothed(packed(start), *zeros), rows)
+    before = unpacked(jax.tree.map(lambda a: jnp.moveaxis(a[1:, ..., 0, :], 0, -2), history))
+    after = unpacked(jax.tree.map(lambda a: jnp.moveaxis(a[:0:-1, ..., 1, :], 0, -2), history))
+    log_determinant = drops[0, 0] + jnp.sum(jnp.log(unpacked(final).stacked().precision[:, 0]))
+    return Smoothed((before, after), log_determinant, misfits[0])
+
+
+@jax.jit  # a fit passes over the rows twice, and traces this once
+def _chunk_ends(process: Process, chunks: Series, ends: Sides) -> Sides:
+    before, after = boundaries(summarise(process, chunks), ends)
+    return Sides(pick(before, slice(-1)), pick(after, slice(1, None)))
 
 
 def _smooth(process: Process, series: Series, read: Read[T], ends: Sides, lanes: int) -> Smoothed[T]:
     n = len(series.y)
     chunks = in_chunks(series, lanes, -(-n // lanes))
-    if lanes > 1:
-        before, after = boundaries(summarise(process, chunks), ends)
-        ends = Sides(pick(before, slice(-1)), pick(after, slice(1, None)))
+    ends = _chunk_ends(process, chunks, ends) if lanes > 1 else ends
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def forwards(carry: Smoothed[Information], row: Series) -> tuple[Smoothed[Information], Information]:
@@ -99,7 +148,7 @@ def _smooth(process: Process, series: Series, read: Read[T], ends: Sides, lanes:
 class LeftOut(NamedTuple):
     error: Array  # (rows, targets)
     variance: Array  # (rows, 1): of the prediction; infinite if the floats hold no information on it
-    reach: Array  # (rows, 1): about how much the prediction magnifies the rounding in y
+    amplification: Array  # (rows, 1): about how much the prediction magnifies the rounding in y
 
 
 def left_out(before: Information, after: Information, row: Series) -> LeftOut:
@@ -107,5 +156,5 @@ def left_out(before: Information, after: Information, row: Series) -> LeftOut:
     both = before.join(after)  # type: ignore[arg-type]
     loadings, least = both.loadings(), jnp.finfo(row.y.dtype).tiny / eps(row.y)
     variance = sum(divide(a * a, d, d > least) + jnp.where((d <= least) & (a != 0), jnp.inf, 0) for a, d in loadings)
-    reach = sum(jnp.abs(a) for a, _ in loadings) + jnp.zeros_like(row.w)
-    return LeftOut(row.y - both.mean()[0], jnp.asarray(variance), reach)
+    amplification = sum(jnp.abs(a) for a, _ in loadings) + jnp.zeros_like(row.w)
+    return LeftOut(row.y - both.mean()[0], jnp.asarray(variance), amplification)

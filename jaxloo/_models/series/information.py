@@ -10,13 +10,15 @@ runs fastest but suits only a few unknowns.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+from jaxloo._core.types import Numbers
 
 Entry = Array | float
 
@@ -74,14 +76,14 @@ class Stacked(NamedTuple):
 
     def absorb(self, precision: Array, entries: Array, target: Array) -> tuple["Stacked", Array]:
         """Add precision·(Σ entries·x − target)². Also gives the rise in the least value of the sum."""
-        columns: Any = np.arange(len(entries), dtype=np.int32)
+        columns = np.arange(len(entries), dtype=np.int32)
 
-        def pivot(new: Stacked, item: tuple[Array, Stacked]) -> tuple[Stacked, Stacked]:
+        def pivot(new: Stacked, item: tuple[Numbers, Stacked]) -> tuple[Stacked, Stacked]:
             (precision, entries, target), (j, (d, u, b)) = new, item
             x = lax.dynamic_index_in_dim(entries, j, keepdims=False, allow_negative_indices=False)
             total, precision, blend = rotation(d, precision, x)
-            row = Stacked(total, jnp.where(columns[:, None, None] > j, blend(u, entries), u), blend(b, target))
-            return Stacked(precision, entries - x * u, target - x * b), row
+            upper = jnp.where(columns[:, None, None] > j, jax.vmap(blend)(u, entries), u)
+            return Stacked(precision, entries - x[None] * u, target - x * b), Stacked(total, upper, blend(b, target))
 
         left, rows = lax.scan(pivot, Stacked(precision, entries, target), (columns, self))
         return rows, left.precision * left.target * left.target
@@ -109,10 +111,11 @@ class Stacked(NamedTuple):
         def step(noise: Stacked, item: tuple[Array, Stacked]) -> tuple[Stacked, tuple[Stacked, Array]]:
             (variance, entries, target), (a, (d, u, b)) = noise, item
             keep, take, drop = _dilution(d, a, variance)
-            noise = Stacked(variance * keep, keep * entries + take * u, keep * target + take * b)
-            return noise, (Stacked(d * keep, u - a * entries, b - a * target), drop)
+            noise = Stacked(variance * keep, keep[None] * entries + take[None] * u, keep * target + take * b)
+            return noise, (Stacked(d * keep, u - a[None] * entries, b - a * target), drop)
 
-        along = jnp.asarray(sum(g * self.upper[:, k] for k, g in enumerate(direction) if isinstance(g, Array) or g))
+        terms = [(k, g) for k, g in enumerate(direction) if isinstance(g, Array) or g]
+        along = jax.vmap(lambda u: jnp.asarray(sum(g * u[k] for k, g in terms)))(self.upper)
         start = Stacked(variance, jnp.zeros_like(self.upper[0]), jnp.zeros_like(self.target[0]))
         rows, drops = lax.scan(step, start, (along, self), reverse=True)[1]
         return rows, jnp.sum(drops, axis=0)
@@ -121,9 +124,9 @@ class Stacked(NamedTuple):
         """Rewrite in the state one step later or earlier, where a step adds gap·xₖ₊₁ to each of the first `size` xₖ."""
         old = self.upper[:, :size].swapaxes(0, 1)
         if forwards:
-            new = lax.scan(lambda left, column: (column - gap * left,) * 2, jnp.zeros_like(old[0]), old)[1]
+            new = lax.scan(lambda left, column: (column - gap[None] * left,) * 2, jnp.zeros_like(old[0]), old)[1]
         else:
-            new = jnp.concatenate([old[:1], old[1:] + gap * old[:-1]])
+            new = jnp.concatenate([old[:1], old[1:] + gap[None, None] * old[:-1]])
         return self._replace(upper=jnp.concatenate([new.swapaxes(0, 1), self.upper[:, size:]], axis=1))
 
     def mean(self) -> Array:
@@ -136,7 +139,7 @@ class Stacked(NamedTuple):
         """How much of each row's error enters the first unknown, and the row's precision."""
 
         def substitute(left: Array, j: Array) -> tuple[Array, Array]:
-            return left - left[j] * self.upper[j], left[j]
+            return left - left[j][None] * self.upper[j], left[j]
 
         first = jnp.zeros_like(self.precision).at[0].set(1)
         return list(zip(lax.scan(substitute, first, jnp.arange(len(first)))[1], self.precision, strict=True))

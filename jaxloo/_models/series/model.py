@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,84 +11,99 @@ from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import Response
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Hat, Loss, Smoother
+from jaxloo._core.control import stop_gradient
 from jaxloo._core.precision import eps
-from jaxloo._core.tree import static
+from jaxloo._core.small import padded_to
+from jaxloo._core.tree import namespace, static
+from jaxloo._core.types import PyTree
 from jaxloo._inputs.folds import Folds
-from jaxloo._models.series.curves import Grid, Spline
-from jaxloo._models.series.filters import LeftOut, Smoothed, left_out, smooth
+from jaxloo._models.series.curves import Curve
+from jaxloo._models.series.filters import LeftOut, Smoothed, fits_one_scan, left_out, smooth
 from jaxloo._models.series.information import Information
+from jaxloo._models.series.layout import Layout
 from jaxloo._models.series.process import Process, Series
 from jaxloo._models.series.refits import refitter, undetermined
 from jaxloo._models.series.rounding import trust
-from jaxloo._models.series.scales import Scales, check_order
+from jaxloo._models.series.scales import check_order
+
+_MOST_PADDED = 2**16  # a longer series runs for long enough that a quarter more rows would be felt on every call
+_STEP_PER_VALUE = 20_000.0  # the filters' steps are sequential, so each counts as many operations of a product
+# The bandwidth goes as λ^(1/2m), so on a long series the score's features are broad, and a coarse scan finds them.
+_MOST_FINELY_SCANNED = 10_240  # a size that rows are padded to, so padding does not change the scan
+_FINE_SCAN, _COARSE_SCAN = 64, 20
+_PINNED_ODDS = 1e-4  # over eps: at λ's floor an interpolated row has greater odds h/(1 − h), and a tied one far less
 
 
 class StateSpace(Smoother):
-    """Internally the rows are in order, a typical gap and the mean weight are 1, and y is less a typical value."""
+    """A penalty on a derivative or difference, solved as a state-space model."""
 
-    gaps: Array
-    w: Array
-    essential: Array  # the rows without which the others determine no curve
-    sorting: Array | None  # the rows in order of x
-    ranks: Array | None
-    log_gap: Array  # the typical one, in the user's units
-    scales: Scales
-    curve: Spline | Grid
-    order: int = static()
+    layout: Layout
+    curve: Curve
+    one_scan: bool = static(default=False)  # as for `Process`
 
     @property
     def mean_weight(self) -> Array:
-        return lax.stop_gradient(self.weights.total / self.weights.count)
+        return stop_gradient(self.weights.total / self.weights.count)
 
     @property
     def log_unit(self) -> Array:
         """Of λ."""
-        return jnp.log(self.mean_weight) + (2 * self.order - 1) * self.log_gap
+        return namespace(self.weights).log(self.mean_weight) + (2 * self.curve.order - 1) * self.layout.log_gap
 
     def at(self, log_lam: Array) -> "SeriesHat":
-        check_order(self.order, self.dtype)
-        scales, power, continuous = self.scales, 2 * self.order - 1, isinstance(self.curve, Spline)
+        scales, order, continuous = self.layout.scales, self.curve.order, self.curve.knots is not None
+        check_order(order, self.dtype)
+        power = 2 * order - 1
         log_lam, floored = scales.computable(log_lam[0] - self.log_unit, power, may_tie=continuous)
         fixed = lax.stop_gradient(log_lam)
         # A power of two scales the gaps without rounding.
         octaves = jnp.round(jnp.clip(fixed / (power + 1), 0, scales.span) / math.log(2))
-        scale, log_bandwidth = jnp.ldexp(jnp.ones_like(fixed), -octaves.astype(jnp.int32)), octaves * math.log(2)
+        log_bandwidth = octaves * math.log(2)
         process = Process(
-            scale=scale,
+            scale=2.0**-octaves,
             variance=jnp.exp(power * log_bandwidth - log_lam),
             rigid=jnp.exp(jnp.minimum(log_bandwidth - 2 * math.log(eps(fixed)), scales.log_most_rigid(fixed, power))),
-            order=self.order,
+            order=order,
             continuous=continuous,
+            one_scan=self.one_scan,
         )
         return SeriesHat(weights=self.weights, response=self.response, smoother=self, process=process, floored=floored)
 
     def respond(self, y: Array) -> Response:
-        level = lax.stop_gradient(y[jnp.argmax(self.weights.values)])
-        return Response(y=y, summary=(self.in_order(y) - level, level))
-
-    def in_order(self, array: Array) -> Array:
-        return array if self.sorting is None else array[self.sorting]
-
-    def as_given(self, array: Array) -> Array:
-        return array if self.ranks is None else array[self.ranks]
+        return Response(y=y, summary=self.layout.levelled(y, self.weights))
 
     def log_lam_range(self) -> tuple[Array, Array]:
-        low, high = self.scales.search_range(self.order, self.weights.count)
+        low, high = self.layout.scales.search_range(self.curve.order, self.weights.count)
         return (self.log_unit + low)[None], (self.log_unit + high)[None]
 
     def predictor(self) -> Predictor:
         return self.curve
 
     @property
+    def is_long(self) -> bool:
+        return len(self.layout.w) > _MOST_PADDED
+
+    def padded(self, rows: int) -> Self:
+        if self.is_long:
+            return self
+        summary = self.response.summary._replace(y=padded_to(self.response.summary.y, rows))
+        padded = self.with_rows(rows).with_summary(summary, self.valid)
+        layout, curve = self.layout.padded(rows), self.curve.padded(rows)
+        return padded.replace(layout=layout, curve=curve, one_scan=fits_one_scan(rows))
+
+    def unpadded(self, parameters: PyTree) -> PyTree:
+        by_row, at_ends = parameters  # with no gaps, the padding ends in the same state as the series
+        return [a[: len(self.layout.w)] for a in by_row], at_ends
+
+    @property
     def costs(self) -> Costs:
-        n = len(self.w)
+        n, order, ranks = len(self.layout.w), self.curve.order, self.layout.ranks
         return Costs(
-            step=20_000.0 * self.response.y.size,
-            footprint=max(12, 2 * self.order) * self.order * n,
-            # The bandwidth goes as λ^(1/2m), so on a long series the score's features are broad.
-            scan_points=64 if n <= 10_000 else 20,
+            step=_STEP_PER_VALUE * self.response.y.size,
+            footprint=max(12, 2 * order) * order * n,
+            scan_points=_FINE_SCAN if n <= _MOST_FINELY_SCANNED else _COARSE_SCAN,
             by_differences=True,
-            positions=range(n) if self.ranks is None else self.ranks,
+            positions=range(n) if ranks is None else ranks,
         )
 
 
@@ -106,8 +121,12 @@ class SeriesHat(Hat):
     floored: Array
 
     @property
+    def layout(self) -> Layout:
+        return self.smoother.layout
+
+    @property
     def series(self) -> Series:
-        return Series(self.smoother.gaps[:, None], self.smoother.w[:, None], self.response.summary[0])
+        return Series(self.layout.gaps[:, None], self.layout.w[:, None], self.response.summary.y)
 
     @functools.cached_property
     def _smoothed(self) -> Smoothed[LeftOut]:
@@ -116,22 +135,22 @@ class SeriesHat(Hat):
     @functools.cached_property
     def _filtered(self) -> Filtered:
         (r, variance, _), w = self._smoothed.rows, self.series.w
-        essential = self.smoother.essential[:, None]
+        essential = self.layout.essential[:, None]
         known = variance < jnp.inf
         odds = w * jnp.where(known & ~essential, variance, 0)  # h/(1 − h)
-        pinned = essential | (self.floored & (odds > 1e-4 / eps(odds)))
+        pinned = essential | (self.floored & (odds > _PINNED_ODDS / eps(odds)))
         odds = jnp.where(pinned, 0, jnp.where(known | (w == 0), odds, jnp.nan))
         r = jnp.where(known | essential, r, jnp.nan)
         return Filtered(r, jnp.where(pinned, 1, odds / (1 + odds)), jnp.where(pinned, 0, 1 / (1 + odds)))
 
     def residuals(self) -> Array:
-        return self.smoother.as_given(self._filtered.r * self._filtered.complements)
+        return self.layout.as_given(self._filtered.r * self._filtered.complements)
 
     def leverages(self) -> Array:
-        return self.smoother.as_given(self._filtered.leverages[:, 0])
+        return self.layout.as_given(self._filtered.leverages[:, 0])
 
     def complements(self) -> Array:
-        return self.smoother.as_given(self._filtered.complements[:, 0])
+        return self.layout.as_given(self._filtered.complements[:, 0])
 
     @property
     def _counted_r(self) -> Array:
@@ -139,20 +158,23 @@ class SeriesHat(Hat):
         return jnp.where(self.series.w > 0, self._filtered.r, 0)
 
     def loo_residuals(self) -> tuple[Array, Array]:
-        return self.smoother.as_given(self._counted_r), self.complements() == 0
+        return self.layout.as_given(self._counted_r), self.complements() == 0
 
-    def _trust(self, factors: Array | float, errors: Array | None = None, reach: Array | None = None) -> Array | float:
-        """NaN for a target whose Σw(factors·errors)² float32 cannot hold, else 1. By default they are LOO's errors."""
+    def _trusted(self, result: Array, factors: Array | float, errors: tuple[Array, Array] | None = None) -> Array:
+        """`result`, with NaN for each target whose Σw(factors·r)² float32 cannot hold.
+
+        `errors` is r and its `LeftOut.amplification`, by default those of LOO.
+        """
         if self.smoother.dtype != jnp.float32:
-            return 1.0
-        if errors is None or reach is None:
-            errors, reach = self._counted_r, self._smoothed.rows.reach
+            return result
+        r, amplification = errors or (self._counted_r, self._smoothed.rows.amplification)
         factors = jnp.sqrt(self.series.w) * factors
-        return trust(self.process, self.series, factors * errors, jnp.where(factors > 0, factors * reach, 0))
+        ones = trust(self.process, self.series, factors * r, jnp.where(factors > 0, factors * amplification, 0))
+        return result * jnp.broadcast_to(ones, result.shape)
 
     def loo_losses(self, loss: Loss | None) -> tuple[Array, Array]:
         losses, undefined = super().loo_losses(loss)
-        return losses * self._trust(1.0), undefined
+        return self._trusted(losses, 1.0), undefined
 
     def df(self) -> Array:
         return jnp.sum(self._filtered.leverages)
@@ -163,7 +185,7 @@ class SeriesHat(Hat):
     def _rss(self, scale: Array | float) -> Array:
         factors = self._filtered.complements / scale
         total = jnp.sum(self.series.w * (factors * self._counted_r) ** 2, axis=0)
-        return total * self.smoother.mean_weight * self._trust(factors)
+        return self._trusted(total * self.smoother.mean_weight, factors)
 
     def rss(self) -> Array:
         return self._rss(1.0)
@@ -174,18 +196,18 @@ class SeriesHat(Hat):
         return self._rss(scale), residual_df / scale, scale
 
     def penalised_rss(self) -> Array:
-        return self._smoothed.misfit * self.smoother.mean_weight * self._trust(jnp.sqrt(self._filtered.complements))
+        return self._trusted(self._smoothed.misfit * self.smoother.mean_weight, jnp.sqrt(self._filtered.complements))
 
     def log_determinant(self) -> tuple[Array, Array]:
         smoother, m = self.smoother, self.process.order
         # This takes out the units that the filter's was computed in.
-        units = m * jnp.log(smoother.mean_weight) + m * (m - 1) * (smoother.log_gap - jnp.log(self.process.scale))
+        units = m * jnp.log(smoother.mean_weight) + m * (m - 1) * (self.layout.log_gap - jnp.log(self.process.scale))
         return jnp.where(self.floored, -jnp.inf, -self._smoothed.log_determinant - units), self.weights.count - m
 
-    def parameters(self) -> Any:
+    def parameters(self) -> PyTree:
         process = self.process
 
-        def pull(side: Information, x: Any) -> Array:
+        def pull(side: Information, x: Array | list[Array]) -> Array:
             """The rows on one side pull on the slope with a force λf″. This needs no division by a gap."""
             (d0, (u, b0)), (d1, (b1,)) = side.rows  # type: ignore[union-attr]
             return process.variance * (d0 * u * (b0 - x[0] - u * x[1]) + d1 * (b1 - x[1])) * process.scale**2
@@ -196,23 +218,21 @@ class SeriesHat(Hat):
             return [*derivatives, -pull(before, x), pull(after, x)] if process.continuous else derivatives
 
         f, *rest = smooth(process, self.series, state).rows
-        f = f + self.response.summary[1]
-        return (f, *rest) if process.continuous else (f, [a[jnp.array([0, -1])] for a in rest])
+        return self.smoother.curve.parameters(f + self.response.summary.level[None], rest)
 
     def fold_residuals(self, folds: Folds) -> tuple[Array, Array]:
-        smoother, series, n = self.smoother, self.series, len(folds.labels)
+        layout, series, order, n = self.layout, self.series, self.process.order, len(folds.labels)
         folds, refit = refitter(self.process, series, folds)
-        knots = smoother.curve.knots if isinstance(smoother.curve, Spline) else None
-        is_undetermined = undetermined(smoother.w > 0, knots, smoother.order)
+        is_undetermined = undetermined(layout.w > 0, self.smoother.curve.knots, order)
 
         def errors(rows: Array, span: int) -> tuple[Array, Array]:
-            places = rows if smoother.ranks is None else smoother.ranks.at[rows].get(mode="fill", fill_value=n)
-            (error, variance, reach), undefined = refit(places, span), is_undetermined(places)
+            places = rows if layout.ranks is None else layout.ranks.at[rows].get(mode="fill", fill_value=n)
+            (error, variance, amplification), undefined = refit(places, span), is_undetermined(places)
             error = jnp.where((variance < jnp.inf) | undefined[:, None], error, jnp.nan)
-            return jnp.concatenate([error, reach], axis=1), undefined
+            return jnp.concatenate([error, amplification], axis=1), undefined
 
-        both, undefined = folds.each(errors, 3 * smoother.order * (smoother.order + series.y.shape[1]), spans=True)
+        width = 3 * order * (order + series.y.shape[1])  # the information before a row, after it, and joined
+        both, undefined = folds.each(errors, width, spans=True)
         both = jnp.where(self.weights.counted[:, None], both, 0)
-        return both[:, :-1] * self._trust(
-            1.0, *jnp.split(smoother.in_order(both), [series.y.shape[1]], axis=1)
-        ), undefined
+        ordered = layout.in_order(both)
+        return self._trusted(both[:, :-1], 1.0, (ordered[:, :-1], ordered[:, -1:])), undefined

@@ -1,6 +1,6 @@
 """Putting x in order, on the device that holds it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +9,8 @@ from jax import Array
 from jaxloo import _inputs as inputs
 from jaxloo._core.platforms import on_one_cpu
 from jaxloo._core.precision import jit, prepare
-from jaxloo._core.tree import is_concrete
-from jaxloo._core.types import Numbers
+from jaxloo._core.tree import is_concrete, namespace
+from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.axis import Axis, axis_for, read_covariate
 
 
@@ -20,19 +20,25 @@ class Ordered(NamedTuple):
     gaps: Numbers  # each one's from the one before
 
 
-def read_in_order(x: Any, weights: Any) -> tuple[Numbers, Axis, Ordered, Numbers | None]:
-    """x in the type that it came in, its axis, its order, and the rows of weight zero in which it is missing."""
+class Abscissae(NamedTuple):
+    values: Numbers  # x in the type that it came in
+    axis: Axis
+    ordered: Ordered
+    incomplete: Numbers | None  # the rows of weight zero in which it is missing
+
+
+def read_in_order(x: ArrayLike, weights: Numbers | None) -> Abscissae:
     if isinstance(x, Array) and is_concrete(x) and not on_one_cpu(x) and x.ndim and x.shape[1:] in [(), (1,)]:
         x, incomplete = inputs.fill_incomplete("x", inputs.read_numbers("x", x), weights, refuse_sentinels=False)
         landmarks, ordered = prepare(_from_least, x)
-        return x.reshape(-1), axis_for(np.asarray(landmarks)), ordered, incomplete
+        return Abscissae(x.reshape(-1), axis_for(np.asarray(landmarks)), ordered, incomplete)
     axis, distances, given, incomplete = read_covariate("x", x, weights, refuse_sentinels=False)
-    return given, axis, _ordered(distances), incomplete
+    return Abscissae(given, axis, _ordered(distances), incomplete)
 
 
 def _ordered(distances: Numbers) -> Ordered:
     # On a CPU, NumPy's sort is far quicker than XLA's.
-    xp: Any = np if isinstance(distances, np.ndarray) else jnp
+    xp = namespace(distances)
     sorting = xp.argsort(distances).astype(np.int32)
     knots = distances[sorting]
     return Ordered(sorting, knots, xp.diff(knots, prepend=knots[:1]))
@@ -45,4 +51,4 @@ def _from_least(x: Array) -> tuple[Array, Ordered]:
     wide = x.astype(jnp.float64 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int64)
     origin = jnp.argmin(jnp.abs(wide))
     ordered = _ordered((wide - wide[origin].astype(jnp.float64).astype(wide.dtype)).astype(jnp.float64))
-    return x[jnp.stack([origin, ordered.sorting[0], ordered.sorting[-1]])], ordered
+    return x[jnp.stack([origin.astype(jnp.int32), ordered.sorting[0], ordered.sorting[-1]])], ordered

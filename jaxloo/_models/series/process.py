@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxloo._core.tree import Tree, static
+from jaxloo._core.types import Numbers
 from jaxloo._models.series.information import Information, Stacked, Unrolled
 
 _HIGHEST_UNROLLED_ORDER = 3  # unrolled code grows faster than the cube of the order
@@ -26,6 +28,7 @@ class Process(Tree):
     rigid: Array  # a precision that is as good as infinite
     order: int = static()
     continuous: bool = static()
+    one_scan: bool = static()  # whether to filter in the way that compiles quickest
 
     def working(self, information: Stacked) -> Information:
         """The form in which to pass over the rows."""
@@ -46,3 +49,9 @@ class Process(Tree):
     def backwards(self, information: Information, gap: Array) -> Information:
         gap = gap * self.scale
         return self._add_noise(information, gap)[0].shift(self.order, gap, False)
+
+    def either_way(self, information: Information, gap: Array, forwards: Numbers) -> tuple[Information, Array]:
+        """`forwards` in the lanes of this mask, and `backwards` in the others."""
+        gap = gap * self.scale
+        information, drop = self._add_noise(information.shift(self.order, jnp.where(forwards, gap, 0), True), gap)
+        return information.shift(self.order, jnp.where(forwards, 0, gap), False), drop

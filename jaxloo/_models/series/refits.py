@@ -56,9 +56,10 @@ def _skipping(process: Process, series: Series) -> Callable[[Array], LeftOut]:
         """Of rows [start, stop), leaving out the last one's observation: a head, whole blocks and a tail."""
         first, last = -(-start // _BLOCK), (stop - 1) // _BLOCK
         head_stop = jnp.minimum(first * _BLOCK, stop)
-        rows = jnp.concatenate([start, jnp.maximum(last * _BLOCK, head_stop)]) + jnp.arange(_BLOCK)[:, None]
-        rows = jnp.where(rows < jnp.concatenate([head_stop, stop]), rows, n)
-        observed = jnp.where(rows == jnp.tile(stop - 1, 2), n, rows)
+        starts = jnp.concatenate([start, jnp.maximum(last * _BLOCK, head_stop)])
+        rows = starts[None] + jnp.arange(_BLOCK, dtype=starts.dtype)[:, None]
+        rows = jnp.where(rows < jnp.concatenate([head_stop, stop])[None], rows, n)
+        observed = jnp.where(rows == jnp.tile(stop - 1, (1, 2)), n, rows)
         edges = summarise(process, Series(take(series.gap, rows), take(series.w, observed), take(series.y, rows)))
         head, tail = pick(edges, slice(len(start))), pick(edges, slice(len(start), None))
         rest = jax.tree.map(lambda *a: jnp.stack(a), *between(process, table, blocks, first, last), tail)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxloo._contract.model import RANGE_MARGIN
 from jaxloo._core.precision import USE_FLOAT64, eps
+from jaxloo._core.tree import namespace
 
 # Rounding grows about threefold with each order. At these it reaches 1e-4 and 1e-7 of a residual.
 _HIGHEST_ORDER = {"float32": 6, "float64": 16}
@@ -18,6 +19,11 @@ _HIGHEST_ORDER = {"float32": 6, "float64": 16}
 _DRIFT = 0.75  # the most that a weight times the drift's variance over a gap may be
 _RIGID = 0.97  # the same for a rigid link, which so stays far more precise than any row
 _WIDEST = 0.2  # a wider gap would pass `_DRIFT` within the range of λ
+
+_INTERPOLATING = 1e-2  # a row is interpolated once λ is below this share of w·gap^power
+# In log λ for each order m: the penalty's eigenvalues run from about 4^m down to about (π/span)^2m.
+_ROUGHEST_PER_ORDER = 1.0
+_SMOOTHEST_PER_ORDER = 2.3  # log π²
 
 
 def check_order(order: int, dtype: DTypeLike) -> None:
@@ -53,8 +59,8 @@ class Scales(NamedTuple):
 
     def computable(self, log_lam: Array, power: int, may_tie: bool) -> tuple[Array, Array]:
         """The log λ to compute at, which is NaN if the floats cannot hold it, and whether it stands for λ = 0."""
-        # A row is interpolated once λ is well below w·gap^power. Both float types agree on what counts as zero.
-        interpolating = self.lightest + power * self.narrowest + math.log(1e-2)
+        interpolating = self.lightest + power * self.narrowest + math.log(_INTERPOLATING)
+        # Both float types agree on what counts as zero.
         zero = log_lam < interpolating + math.log(np.finfo(np.float64).eps)
         floor = interpolating + math.log(eps(log_lam))
         # Below the floor only rounding changes, unless there are ties, whose REML goes on rising.
@@ -62,6 +68,6 @@ class Scales(NamedTuple):
         return jnp.where((log_lam < self._least(power)) | self.too_wide, jnp.nan, log_lam), zero
 
     def search_range(self, order: int, count: Array) -> tuple[Array, Array]:
-        power = 2 * order - 1
-        low = jnp.maximum(self.typical_weight - RANGE_MARGIN - order, self._least(power) + 1)
-        return low, jnp.log(count) + power * self.span + RANGE_MARGIN - 2.3 * order
+        xp, power = namespace((self, count)), 2 * order - 1
+        low = xp.maximum(self.typical_weight - RANGE_MARGIN - _ROUGHEST_PER_ORDER * order, self._least(power) + 1)
+        return low, xp.log(count) + power * self.span + RANGE_MARGIN - _SMOOTHEST_PER_ORDER * order

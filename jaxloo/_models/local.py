@@ -222,6 +222,7 @@ class Local(Smoother):
     points: Points
 
     symmetric: ClassVar[bool] = False
+    uses_namespace: ClassVar[bool] = True
 
     def at(self, log_lam: Array) -> LocalHat:
         return LocalHat(

@@ -57,6 +57,10 @@ class Probed(Smoother):
             shares=self.shares / jnp.sum(self.shares),
         )
 
+    @property
+    def uses_namespace(self) -> bool:  # type: ignore[override]
+        return self.solver.uses_namespace
+
     def log_lam_range(self) -> tuple[Array, Array]:
         return self.whole_solver.log_lam_range()
 

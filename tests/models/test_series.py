@@ -9,15 +9,22 @@ from oracles import close
 from scipy.interpolate import make_smoothing_spline
 
 import jaxloo as jl
+from jaxloo._models.series import filters
 
-N = 700  # long enough to be cut into chunks
+N = 700
 random = np.random.default_rng(0)
 x = random.integers(0, 150, N).astype(float)
 y = np.sin(x / 20) + 0.3 * random.normal(size=N)
 w = np.where((x > 60) & (x < 75), 0, random.uniform(0.5, 2, N))
 
 
-def test_spline_with_ties_and_gaps():
+@pytest.fixture(params=["one-scan", "chunks"])
+def geometry(request, monkeypatch):
+    if request.param == "chunks":
+        monkeypatch.setattr(filters, "_ONE_SCAN", 0)
+
+
+def test_spline_with_ties_and_gaps(geometry):
     smoother, new = jl.smoothing_spline(x, y, weights=w), np.linspace(-20, 170, 77)
     fit = jl.fit(smoother, 5.0)
     close(fit.predict(new), oracles.spline(x, y[:, None], w, np.exp(5), new)[:, 0])
@@ -46,7 +53,6 @@ def test_no_penalty_interpolates():
 DATES = np.datetime64("2024-03-01", "ns") + (x * 3600).astype("m8[s]")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "times",
     [
@@ -73,8 +79,8 @@ def test_the_search_reaches_heavy_smoothing():
     assert best.converged and 10 < best.df < 40
 
 
-@pytest.mark.parametrize("order", [2, 3])
-def test_whittaker(order):
+@pytest.mark.parametrize(("order", "geometry"), [(2, "chunks"), (3, "one-scan")], indirect=["geometry"])
+def test_whittaker(order, geometry):
     gaps = np.where(np.abs(np.arange(N) - 300) < 40, 0, w)
     fit = jl.fit(jl.whittaker(np.where(gaps > 0, y, np.nan), order=order, weights=gaps), 8.0)
     want = oracles.whittaker(np.pad(y, 3), np.pad(gaps, 3), np.exp(8), order)

@@ -11,14 +11,22 @@ from oracles import close
 
 import jaxloo as jl
 from jaxloo._core import platforms
-from jaxloo._models.series import information, ordering
+from jaxloo._models.series import filters, information, ordering, refits
 
-N = 700  # long enough to be cut into chunks
+N = 120
 random = np.random.default_rng(0)
-x = random.integers(0, 400, N) / 400
+x = random.integers(0, 70, N) / 70
 y = np.sin(7 * x) + 0.3 * random.normal(size=N)
 w = np.where(np.abs(x - 0.5) < 0.05, 0, random.uniform(0.5, 2, N))
 by_x = np.argsort(x)
+
+
+@pytest.fixture(autouse=True)
+def low_thresholds(monkeypatch):
+    """Short series then reach chunks, and small folds skip. Eager calls still take one scan."""
+    monkeypatch.setattr(filters, "_ONE_CHUNK", 32)
+    monkeypatch.setattr(refits, "_SKIP_COST", 16)
+    monkeypatch.setattr(refits, "_BLOCK", 4)
 
 
 @jax.jit
@@ -30,13 +38,19 @@ def across_the_range(smoother, points=6):
     return np.linspace(*map(float, jl.log_lam_range(smoother)), points).astype(smoother.dtype)
 
 
-def check_scores(smoother, exact, rtol=1e-9):
+def both_geometries(smoother):
+    """In chunks, and in one scan."""
+    return smoother, smoother.padded(len(smoother.response.y) + 8)
+
+
+def check_scores(forms, exact, rtol=1e-9):
     constants = []
-    for log_lam in across_the_range(smoother):
-        got, want = answers(smoother, log_lam), exact(log_lam)
-        for name in ("loo", "gcv", "df"):
-            close(got[name], getattr(want, name), rtol)
-        constants.append((got["reml"] - want.reml, abs(want.reml)))
+    for log_lam in across_the_range(forms[0]):
+        want = exact(log_lam)
+        for got in (answers(form, log_lam) for form in forms):
+            for name in ("loo", "gcv", "df"):
+                close(got[name], getattr(want, name), rtol)
+            constants.append((got["reml"] - want.reml, abs(want.reml)))
     differences, sizes = np.array(constants).T
     assert np.all(np.abs(differences - differences[sizes.argmin()]) <= rtol * (sizes + N))
 
@@ -50,7 +64,7 @@ def accelerator(monkeypatch):
 
 
 def test_spline_across_the_range():
-    check_scores(jl.smoothing_spline(x, y, weights=w), lambda t: exact_series.spline(x, y, w, t))
+    check_scores(both_geometries(jl.smoothing_spline(x, y, weights=w)), lambda t: exact_series.spline(x, y, w, t))
 
 
 @pytest.mark.parametrize("far", [{0: 1e20}, {0: -1e9}, {N - 1: 1e9}, {0: 1e20, 5: 1e20, 9: -1e20, 11: 3e20}], ids=str)
@@ -58,14 +72,13 @@ def test_far_x(far):
     moved, weights = x.copy(), w.copy()
     moved[list(far)], weights[list(far)] = list(far.values()), 1
     smoother = jl.smoothing_spline(moved, y, weights=weights)
-    check_scores(smoother, lambda t: exact_series.spline(moved, y, weights, t))
+    check_scores(both_geometries(smoother), lambda t: exact_series.spline(moved, y, weights, t))
     new = np.array([-1e15, -1e5, -0.1, 0.301, 1.1, 1e5, 1e15])
     padded = (np.r_[a, b] for a, b in [(moved, new), (y, 0 * new), (weights, 0 * new)])
     want = exact_series.spline(*padded, -4.0).fitted[N:]
     np.testing.assert_allclose(jl.fit(smoother, -4.0).predict(new), want, rtol=1e-8)
 
 
-@pytest.mark.slow
 def test_a_far_x_does_not_mislead_the_search():
     near, far = (jl.tune(jl.smoothing_spline(np.r_[first, x[1:]], y)) for first in (x[0], 1e20))
     assert far.converged and abs(far.df - near.df - 1) < 0.3
@@ -85,17 +98,15 @@ def test_only_counting_makes_a_row_undefined():
     close(answers(smoother, 0.0)["df"], 2.0)
 
 
-@pytest.mark.parametrize(
-    "order", [pytest.param(3, marks=pytest.mark.slow), pytest.param(6, marks=pytest.mark.slow), 10]
-)
+@pytest.mark.parametrize("order", [3, 6, 10])
 def test_whittaker_across_the_range(order):
     smoother = jl.whittaker(y[by_x], order=order, weights=w[by_x])
-    check_scores(smoother, lambda t: exact_series.whittaker(y[by_x], w[by_x], t, order))
+    check_scores(both_geometries(smoother), lambda t: exact_series.whittaker(y[by_x], w[by_x], t, order))
 
 
 def test_code_stays_small_at_high_orders():
-    low, high = (len(jax.jit(jl.loo).lower(jl.whittaker(y, order=m), 0.0).as_text()) for m in (8, 16))
-    assert high < 1.5 * low
+    low, high = (len(jax.jit(jl.loo).lower(jl.whittaker(y, order=m), 0.0).as_text().splitlines()) for m in (8, 16))
+    assert high < 1.25 * low
 
 
 def test_orders_that_the_type_cannot_hold():
@@ -106,16 +117,20 @@ def test_orders_that_the_type_cannot_hold():
 
 
 @pytest.mark.parametrize("kind", ["spline", pytest.param("whittaker", marks=pytest.mark.slow)])
-def test_float32_is_close_or_nan(kind):
-    x32, w32 = x[by_x].astype("f4"), w[by_x].astype("f4")
+def test_float32_is_close_or_nan(kind, monkeypatch):
+    monkeypatch.undo()
+    n = 700  # enough for rounding to build up
+    x32 = np.sort(random.integers(0, 400, n) / 400).astype("f4")
+    w32 = np.where(np.abs(x32 - 0.5) < 0.05, 0, random.uniform(0.5, 2, n)).astype("f4")
     for noise in (0, 1e-4, 0.1):
-        y32 = (np.exp(3 * x32) + noise * random.normal(size=N)).astype("f4")
+        y32 = (np.exp(3 * x32) + noise * random.normal(size=n)).astype("f4")
         spline = kind == "spline"
         smoother = jl.smoothing_spline(x32, y32, weights=w32) if spline else jl.whittaker(y32, order=4, weights=w32)
         grid = across_the_range(smoother, 10)
         for t in [grid[0] - 12, *grid]:
             want = exact_series.spline(x32, y32, w32, t) if spline else exact_series.whittaker(y32, w32, t, 4)
-            errors = np.array([answers(smoother, t)[name] / getattr(want, name) - 1 for name in ("loo", "gcv", "df")])
+            got = answers(smoother.padded(768), t)  # as an eager call sees it
+            errors = np.array([got[name] / getattr(want, name) - 1 for name in ("loo", "gcv", "df")])
             assert not np.any(np.abs(errors) > 1e-3)
             assert noise < 0.1 or t < grid[0] or np.all(np.isfinite(errors))
 
@@ -207,8 +222,9 @@ def test_the_work_of_scattered_folds_is_about_linear():
 
 def test_an_accelerator_sorts_and_chunks_to_the_same_result(accelerator, monkeypatch):
     monkeypatch.delattr(ordering, "read_covariate")  # the route through the host
-    x = np.r_[1e9, random.integers(0, 3000, 4999) / 3000]
-    y, w = np.sin(7 * x) + 0.3 * random.normal(size=5000), random.uniform(0, 2, 5000).round()
+    monkeypatch.setattr(filters, "_ACCELERATOR_CHUNK", 8)
+    x = np.r_[1e9, random.integers(0, 120, 199) / 120]
+    y, w = np.sin(7 * x) + 0.3 * random.normal(size=200), random.uniform(0, 2, 200).round()
     smoother = jl.smoothing_spline(jnp.asarray(x), y, weights=w)
     for log_lam in (-25.0, -4.0):
         want = exact_series.spline(x, y, w, log_lam)

@@ -48,8 +48,9 @@ def _cpu_lanes(n: int) -> int:
     return 1 if n <= _ONE_CHUNK else max(math.isqrt(n) // _VECTOR_LANES, 1) * _VECTOR_LANES
 
 
-def fits_one_scan(n: int) -> bool:
-    return n <= _ONE_SCAN
+def fits_one_scan(n: int, dtype: np.dtype) -> bool:
+    """Rounding builds up along a chunk, so float32 keeps its chunks."""
+    return n <= (_ONE_CHUNK if dtype == np.float32 else _ONE_SCAN)
 
 
 def longest_chunk(n: int) -> int:
@@ -58,7 +59,7 @@ def longest_chunk(n: int) -> int:
 
 
 def no_ends(process: Process, series: Series) -> Sides:
-    return Sides(*[Stacked.nothing(process.order, 1, series.y.shape[-1], series.y.dtype)] * 2)
+    return Sides(*[Stacked.nothing(process.order, series.y.shape[-1], series.y.dtype)] * 2)
 
 
 def in_chunks(series: Series, lanes: int, length: int) -> Series:
@@ -84,9 +85,8 @@ def smooth(process: Process, series: Series, read: Read[T], ends: Sides | None =
 @jax.jit  # so that every score and fit of a series shares one trace
 def _side_by_side(process: Process, series: Series, ends: Sides) -> Smoothed[tuple[Information, Information]]:
     """The information before and after each row. A step observes a row and crosses a gap, in both directions."""
-    n = len(series.y)
-    steps, first = np.arange(n + 1, dtype=np.int32), np.array([[True], [False]])
-    seen, crossed = np.c_[np.roll(steps, 1), n - steps], np.c_[steps, n - steps]  # row n is padding
+    ahead = np.arange(len(series.y) + 1, dtype=np.int32)  # the last of these is padding
+    crossed, seen = np.c_[ahead, ahead[::-1]], np.c_[np.roll(ahead, 1), ahead[::-1]]
     rows = Series(take(series.gap, crossed), take(series.w, seen), take(series.y, seen))
     start = process.working(jax.tree.map(lambda *a: jnp.concatenate(a, axis=-2), *ends))
     leaves, structure = jax.tree.flatten(start)
@@ -102,7 +102,7 @@ def _side_by_side(process: Process, series: Series, ends: Sides) -> Smoothed[tup
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(carry: Smoothed[PyTree], row: Series) -> tuple[Smoothed[PyTree], PyTree]:
         observed, misfit = unpacked(carry.rows).observe(row.w, row.y)
-        moved, drop = process.either_way(observed, row.gap, first)
+        moved, drop = process.either_way(observed, row.gap, forwards=np.array([[True], [False]]))
         return Smoothed(packed(moved), carry.log_determinant + drop, carry.misfit + misfit), carry.rows
 
     zeros = jnp.zeros_like(rows.w[0]), jnp.zeros_like(rows.y[0])

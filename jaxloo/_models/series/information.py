@@ -63,9 +63,10 @@ class Stacked(NamedTuple):
     target: Array  # (size, lanes, targets)
 
     @staticmethod
-    def nothing(size: int, lanes: int, targets: int, dtype: DTypeLike) -> "Stacked":
-        upper = jnp.broadcast_to(np.eye(size, dtype=dtype)[:, :, None, None], (size, size, lanes, 1))
-        return Stacked(jnp.zeros((size, lanes, 1), dtype), upper, jnp.zeros((size, lanes, targets), dtype))
+    def nothing(size: int, targets: int, dtype: DTypeLike) -> "Stacked":
+        """In one lane."""
+        upper = np.eye(size, dtype=dtype)[:, :, None, None]
+        return Stacked(*map(jnp.asarray, (np.zeros((size, 1, 1), dtype), upper, np.zeros((size, 1, targets), dtype))))
 
     def stacked(self) -> "Stacked":
         return self

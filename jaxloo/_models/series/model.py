@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -40,6 +40,8 @@ class StateSpace(Smoother):
     layout: Layout
     curve: Curve
     one_scan: bool = static(default=False)  # as for `Process`
+
+    uses_namespace: ClassVar[bool] = True
 
     @property
     def mean_weight(self) -> Array:
@@ -89,7 +91,7 @@ class StateSpace(Smoother):
         summary = self.response.summary._replace(y=padded_to(self.response.summary.y, rows))
         padded = self.with_rows(rows).with_summary(summary, self.valid)
         layout, curve = self.layout.padded(rows), self.curve.padded(rows)
-        return padded.replace(layout=layout, curve=curve, one_scan=fits_one_scan(rows))
+        return padded.replace(layout=layout, curve=curve, one_scan=fits_one_scan(rows, self.dtype))
 
     def unpadded(self, parameters: PyTree) -> PyTree:
         by_row, at_ends = parameters  # with no gaps, the padding ends in the same state as the series

@@ -33,9 +33,10 @@ def pick(tree: T, lanes: Array | slice) -> T:
 def empty(process: Process, lanes: int, targets: int) -> Stacked:
     """The summary of no rows: its two states are equal."""
     m = process.order
-    precision, upper, target = Stacked.nothing(2 * m, lanes, targets, process.variance.dtype)
-    equal = np.eye(2 * m, k=m, dtype=upper.dtype)[:, :, None, None]
-    return Stacked(jnp.where(np.arange(2 * m)[:, None, None] < m, process.rigid, precision), upper - equal, target)
+    precision, upper, target = Stacked.nothing(2 * m, targets, process.variance.dtype)
+    precision = jnp.where(np.arange(2 * m)[:, None, None] < m, process.rigid, precision)
+    upper -= np.eye(2 * m, k=m, dtype=upper.dtype)[:, :, None, None]
+    return Stacked(*(jnp.broadcast_to(a, (*a.shape[:-2], lanes, a.shape[-1])) for a in (precision, upper, target)))
 
 
 def summarise(process: Process, stretches: Series) -> Stacked:

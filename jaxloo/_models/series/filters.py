@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo._core.platforms import by_platform
-from jaxloo._core.precision import eps
+from jaxloo._core.precision import eps, jit
 from jaxloo._core.types import PyTree, T
 from jaxloo._inputs.folds import take
 from jaxloo._linalg.arithmetic import divide
@@ -82,7 +82,7 @@ def smooth(process: Process, series: Series, read: Read[T], ends: Sides | None =
     return by_platform(functools.partial(_smooth, process, series, read, ends), cpu=lanes, accelerator=wide)
 
 
-@jax.jit  # so that every score and fit of a series shares one trace
+@jit()  # so that every score and fit of a series shares one trace
 def _side_by_side(process: Process, series: Series, ends: Sides) -> Smoothed[tuple[Information, Information]]:
     """The information before and after each row. A step observes a row and crosses a gap, in both directions."""
     ahead = np.arange(len(series.y) + 1, dtype=np.int32)  # the last of these is padding
@@ -99,7 +99,6 @@ def _side_by_side(process: Process, series: Series, ends: Sides) -> Smoothed[tup
     def unpacked(entries: PyTree) -> Information:
         return jax.tree.unflatten(structure, list(entries)) if alike else entries
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(carry: Smoothed[PyTree], row: Series) -> tuple[Smoothed[PyTree], PyTree]:
         observed, misfit = unpacked(carry.rows).observe(row.w, row.y)
         moved, drop = process.either_way(observed, row.gap, forwards=np.array([[True], [False]]))
@@ -113,7 +112,7 @@ def _side_by_side(process: Process, series: Series, ends: Sides) -> Smoothed[tup
     return Smoothed((before, after), log_determinant, misfits[0])
 
 
-@jax.jit  # a fit passes over the rows twice, and traces this once
+@jit()  # a fit passes over the rows twice, and traces this once
 def _chunk_ends(process: Process, chunks: Series, ends: Sides) -> Sides:
     before, after = boundaries(summarise(process, chunks), ends)
     return Sides(pick(before, slice(-1)), pick(after, slice(1, None)))

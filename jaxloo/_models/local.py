@@ -38,7 +38,7 @@ Parameters = dict[str, Array]
 Keeps = Callable[[Array], Array | bool]  # from a label to the rows that its fit uses
 
 _ELIMINATION_ROUNDING = 64  # eps of the terms that an entry was summed from; an entry below that is zero
-# A zero entry still carries a derivative, which its weight magnifies. It counts up to this log of weight over the pivot's.
+# A zero entry still carries a derivative, which its weight magnifies. It counts up to this log weight over a pivot's.
 _MOST_LOG_WEIGHT = 15
 _BANDWIDTHS_PER_GAP = 20  # at the range's low end, so a neighbour's weight is e⁻²⁰⁰
 _SPANS_PER_BANDWIDTH = 200  # at its high end, so all weights are within about 1e-5 of equal

@@ -16,7 +16,7 @@ from jaxloo._contract.smoother import Hat, Loss, Smoother, check_smoother
 from jaxloo._core.precision import eps, jit, prepare
 from jaxloo._core.small import NUMPY_NUMBERS, rounded_up
 from jaxloo._core.tree import is_concrete, is_numpy, namespace, shifted
-from jaxloo._core.types import Numbers, PyTree
+from jaxloo._core.types import PyTree
 from jaxloo._inputs import check_count, check_memory
 from jaxloo._inputs.folds import Folds
 from jaxloo._inputs.weights import Weights
@@ -40,7 +40,7 @@ class Probed(Smoother):
 
     solver: Smoother  # without its weights and response, which this holds
     probes: Response  # random signs over √w
-    shares: Numbers  # (probes,): ones; a score's derivative in them gives its standard error
+    shares: Array  # (probes,): ones; a score's derivative in them gives its standard error
 
     @property
     def whole_solver(self) -> Smoother:
@@ -250,7 +250,7 @@ def probed(solver: Smoother, probes: Response) -> Probed:
         penalty_names=solver.penalty_names,
         solver=_bare(solver),
         probes=probes,
-        shares=np.ones(probes.y.shape[1], probes.y.dtype),
+        shares=np.ones(probes.y.shape[1], probes.y.dtype),  # type: ignore[arg-type]
     )
 
 

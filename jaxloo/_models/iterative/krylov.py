@@ -25,7 +25,7 @@ def tolerance(array: Array) -> float:
 
 
 class _Iterate(NamedTuple):
-    count: Array | int
+    steps: Array | int
     x: Array
     r: Array
     direction: Array
@@ -47,11 +47,11 @@ def solve(matrix: Linear, right: Array, precondition: Linear, max_iterations: in
             image = matrix(direction)
             curvature = inner(direction, image)
             length = jnp.where(size <= goal, 0, size / jnp.where(curvature > 0, curvature, jnp.nan))
-            return _Iterate(state.count + 1, state.x + length * direction, state.r - length * image, direction, size)
+            return _Iterate(state.steps + 1, state.x + length * direction, state.r - length * image, direction, size)
 
         goal, zero = tolerance(right) ** 2 * inner(right, precondition(right)), jnp.zeros_like(right)
         start = _Iterate(0, zero, right, zero, jnp.full_like(goal, jnp.inf))
-        end = lax.while_loop(lambda state: (state.count <= max_iterations) & jnp.any(state.size > goal), step, start)
+        end = lax.while_loop(lambda state: (state.steps <= max_iterations) & jnp.any(state.size > goal), step, start)
         return jnp.where((end.size <= goal) & jnp.isfinite(goal), end.x, jnp.nan)
 
     return lax.custom_linear_solve(full_precision(matrix), right, conjugate_gradients, symmetric=True)

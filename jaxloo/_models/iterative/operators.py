@@ -16,7 +16,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from jaxloo import _inputs as inputs
-from jaxloo._core.precision import immediately, prepare
+from jaxloo._core.precision import prepare
 from jaxloo._core.tree import Tree, is_concrete, static
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.missing import fill_incomplete_sparse
@@ -66,9 +66,9 @@ class Dense(Operator):
 class Segments(Tree):
     """A sparse matrix's rows, cut into pieces of one length. A product then gathers, and scatters little."""
 
-    columns: Numbers  # (length, segments)
-    values: Numbers
-    rows: Numbers | None  # (segments,); None if each row is one segment
+    columns: Array  # (length, segments)
+    values: Array
+    rows: Array | None  # (segments,); None if each row is one segment
 
     def times(self, block: Array, count: int) -> Array:
         def piece(columns: Array, values: Array) -> Array:
@@ -93,10 +93,8 @@ def _segments(matrix: scipy.sparse.csr_array | scipy.sparse.csc_array) -> Segmen
     columns, values = (np.zeros(counts.sum() * length, dtype) for dtype in (np.int32, matrix.dtype))
     columns[places], values[places] = matrix.indices, matrix.data
     rows = None if counts.max() == 1 else np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    with immediately():
-        return jax.device_put(
-            Segments(columns=columns.reshape(-1, length).T, values=values.reshape(-1, length).T, rows=rows)
-        )
+    fields = {"columns": columns.reshape(-1, length).T, "values": values.reshape(-1, length).T, "rows": rows}
+    return Segments(**prepare(jax.device_put, fields))
 
 
 class Sparse(Operator):
@@ -152,7 +150,7 @@ def entries(name: str, value: ArrayLike) -> Numbers | None:
 def read_operator(name: str, value: ArrayLike, coef_shape: tuple[int, ...], dtype: DTypeLike) -> Operator:
     """A penalty, or rows to predict at."""
     matrix = _read(name, value, coef_shape, dtype)
-    if scipy.sparse.issparse(matrix):
+    if isinstance(matrix, scipy.sparse.csr_array):
         if not (finite := np.isfinite(matrix.data)).all():
             row, column = np.searchsorted(matrix.indptr, finite.argmin(), "right") - 1, matrix.indices[finite.argmin()]
             raise ValueError(f"{name} has NaN or infinity at row {row}, column {column}; remove or replace it.")
@@ -168,7 +166,7 @@ def read_design(
     matrix, incomplete = _read("X", X, coef_shape, dtype), None
     if matrix.shape[0] != rows:
         raise ValueError(f"X has shape {matrix.shape}, but y has {rows} rows.")
-    if scipy.sparse.issparse(matrix):
+    if isinstance(matrix, scipy.sparse.csr_array):
         matrix, incomplete = fill_incomplete_sparse("X", matrix, weights)
     elif not isinstance(matrix, Operator):
         matrix, incomplete = inputs.fill_incomplete("X", matrix, weights, inputs.column_names(X))
@@ -176,9 +174,10 @@ def read_design(
 
 
 def _as_operator(matrix: Unchecked, dtype: DTypeLike) -> Operator:
-    if scipy.sparse.issparse(matrix):
-        return Sparse(shape=matrix.shape, by_row=_segments(matrix), by_column=_segments(matrix.tocsc()))
-    return matrix if isinstance(matrix, Operator) else Dense(shape=matrix.shape, matrix=inputs.own(matrix, dtype))
+    rows, columns = matrix.shape
+    if isinstance(matrix, scipy.sparse.csr_array):
+        return Sparse(shape=(rows, columns), by_row=_segments(matrix), by_column=_segments(matrix.tocsc()))
+    return matrix if isinstance(matrix, Operator) else Dense(shape=(rows, columns), matrix=inputs.own(matrix, dtype))
 
 
 def _read(name: str, value: ArrayLike, coef_shape: tuple[int, ...], dtype: DTypeLike) -> Unchecked:
@@ -190,11 +189,9 @@ def _read(name: str, value: ArrayLike, coef_shape: tuple[int, ...], dtype: DType
         value = value.to_bcoo() if isinstance(value, jax_sparse.BCSR) else value
         if not isinstance(value, jax_sparse.BCOO) or value.n_sparse != 2 or value.ndim != 2:
             raise TypeError(f"{name} must be a BCOO or BCSR matrix with two sparse dimensions, but is {value!r}.")
-        data, indices = value.data, value.indices
+        data, indices = inputs.own(value.data, dtype), value.indices
         if is_concrete(value):
-            data, indices = np.asarray(data, dtype), np.asarray(indices)
-        else:
-            data = inputs.own(data, dtype)
+            data, indices = jax.device_get((data, indices))
         stored = (indices[:, 0] < value.shape[0]) & (indices[:, 1] < value.shape[1])  # BCOO pads beyond its shape
         data, (rows, columns) = masked(data, stored), masked(indices, stored[:, None]).T
         if not is_concrete(value):
@@ -220,5 +217,5 @@ def _read_function(
         raise TypeError(f"{name} must be a JAX function of an array of shape {coef_shape}; set coef_shape.") from error
     if not jnp.issubdtype(output.dtype, jnp.floating):
         raise TypeError(f"{name} must return real numbers, but returns {output.dtype}.")
-    function = prepare(jax.device_put, function, may_alias=False)  # the arrays that a `Partial` holds
-    return Function(shape=(output.size, math.prod(coef_shape)), function=function, coef_shape=coef_shape)
+    owned: Partial = prepare(jax.device_put, function, may_alias=False)  # the arrays that a `Partial` holds
+    return Function(shape=(output.size, math.prod(coef_shape)), function=owned, coef_shape=coef_shape)

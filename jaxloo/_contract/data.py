@@ -49,7 +49,7 @@ class Data(Tree):
         return self.replace(response=self.response.replace(summary=summary), valid=valid)
 
     def with_rows(self, rows: int) -> Self:
-        """For `Model.padded`: these fields in NumPy, with rows of weight zero appended. The summary is left as it is."""
+        """For `Model.padded`: these fields in NumPy, with rows of weight zero appended. The summary stays."""
         y, missing, incomplete = (
             a if a is None else padded_to(a, rows) for a in (self.response.y, self.response.missing, self.incomplete)
         )

@@ -9,13 +9,10 @@ import pytest
 
 from jaxloo._core import platforms
 
-STRICT_PROMOTION = False
-
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
-if STRICT_PROMOTION:
-    jax.config.update("jax_numpy_dtype_promotion", "strict")
-    jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # The problems are tiny, so nearly all the time goes to compiling.
 jax.config.update("jax_disable_most_optimizations", True)

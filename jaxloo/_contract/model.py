@@ -1,15 +1,17 @@
 """What `tune` and `fit` need of a model: a solution at each log λ, a range to search, and a predictor."""
 
 from abc import abstractmethod
+from types import ModuleType
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import Data, Response
 from jaxloo._contract.predictor import Predictor
-from jaxloo._core.tree import Tree, shifted, static
+from jaxloo._core.tree import Tree, namespace, shifted, static
 from jaxloo._core.types import Numbers, PyTree
 from jaxloo._inputs.weights import Weights
 
@@ -28,6 +30,11 @@ class Solution(Tree):
 
     has_rows: ClassVar[bool] = True  # whether it can give residuals
 
+    @property
+    def xp(self) -> ModuleType:
+        """`jax.numpy`, or NumPy in an eager call on a model that `solves_in_numpy`."""
+        return namespace(self.response.y)
+
     @abstractmethod
     def residuals(self) -> Array:
         """y − ŷ, (n, targets), accurate even where it is tiny."""
@@ -45,7 +52,7 @@ class Solution(Tree):
 
     def penalty_df(self, count: int) -> Array:
         """The df of the part of the model that each of the penalties acts on; NaN if there is no such part."""
-        return self.df()[None] if count == 1 else jnp.full(count, jnp.nan, self.response.y.dtype)
+        return self.df()[None] if count == 1 else self.xp.full(count, np.nan, self.response.y.dtype)
 
     def shared(self) -> PyTree:
         """What a fit reports that does not depend on y."""
@@ -71,6 +78,11 @@ class Model(Data):
     @abstractmethod
     def predictor(self) -> Predictor:
         """What turns `Solution.parameters` into predictions at new rows."""
+
+    @property
+    def solves_in_numpy(self) -> bool:
+        """Whether `at` and its solution's methods, but for those on folds, can run in NumPy too."""
+        return False
 
     @property
     def costs(self) -> Costs:

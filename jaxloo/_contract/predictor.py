@@ -33,7 +33,7 @@ class Predictor(Tree):
     def run(self, parameters: PyTree, new: PyTree, one_target: bool) -> Array:
         """`predict`, shaped as the user's y was: in NumPy if it can be, else compiled."""
         if self.uses_namespace and (small := as_small((self, parameters, new))) is not None:
-            return jax.device_put(_predict(*small, one_target=one_target))
+            return _predict(*small, one_target=one_target)
         return _compiled_predict(self, parameters, new, one_target)
 
     def coef(self, parameters: PyTree) -> Array:

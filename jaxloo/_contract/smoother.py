@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Self
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxloo._contract.data import Response
@@ -33,11 +33,11 @@ class Hat(Solution):
         return 1 - self.complements()
 
     def df(self) -> Array:
-        return jnp.sum(jnp.where(self.weights.counted, self.leverages(), 0))
+        return self.xp.sum(self.xp.where(self.weights.counted, self.leverages(), 0))
 
     def residual_df(self) -> Array:
         """n − df, accurate even where it is tiny."""
-        return jnp.sum(jnp.where(self.weights.counted, self.complements(), 0))
+        return self.xp.sum(self.xp.where(self.weights.counted, self.complements(), 0))
 
     def rss(self) -> Array:
         """Σwe², (targets,)."""
@@ -61,17 +61,17 @@ class Hat(Solution):
     def loo_divisors(self) -> tuple[Array, Array]:
         complements = self.complements()
         defined = ~(complements <= 0)
-        return jnp.where(defined, complements, 1)[:, None], ~defined & self.weights.counted
+        return self.xp.where(defined, complements, 1)[:, None], ~defined & self.weights.counted
 
     def loo_losses(self, loss: Loss | None) -> tuple[Array, Array]:
         """The LOO residuals' losses, by default their squares, and the rows where they are undefined."""
         r, undefined = self.loo_residuals()
-        return (loss or jnp.square)(r), undefined
+        return (loss or self.xp.square)(r), undefined
 
     def loo_total(self, loss: Loss | None) -> Array:
         """The same, summed over the rows with their weights, (targets,). It is +inf if any is undefined."""
         losses, undefined = self.loo_losses(loss)
-        return weighted_total(self.weights.values, jnp.where(undefined[:, None], jnp.inf, losses))
+        return weighted_total(self.weights.values, self.xp.where(undefined[:, None], np.inf, losses))
 
     # For `hutchinson`.
 

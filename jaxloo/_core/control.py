@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxloo._core.precision import is_untransformed
 from jaxloo._core.tree import is_concrete, is_numpy, namespace
-from jaxloo._core.types import Numbers, T
+from jaxloo._core.types import Numbers, PyTree, T
 
 
 def while_loop(going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
@@ -32,6 +32,25 @@ def cond(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) 
 def stop_gradient(tree: T) -> T:
     """`lax.stop_gradient`, which would move NumPy arrays to a device."""
     return tree if is_numpy(tree) else lax.stop_gradient(tree)
+
+
+def with_rule(function: jax.custom_jvp[T], *arguments: PyTree) -> T:
+    """Call a function that has a derivative rule, which NumPy arrays need not be moved to a device for."""
+    return (function.fun if is_numpy(arguments) else function)(*arguments)
+
+
+def take(array: Numbers, rows: Numbers) -> Array:
+    """`array[rows]`, with zeros for rows beyond its end."""
+    if not is_numpy((array, rows)):
+        return jnp.asarray(array).at[rows].get(mode="fill", fill_value=0)
+    return np.concatenate([array, np.zeros_like(array, shape=(1, *array.shape[1:]))]).take(rows, 0, mode="clip")  # type: ignore[return-value]
+
+
+def map_matrices(function: Callable[[Array], T], stack: Array) -> T:
+    """`vmap`, or a loop over a stack in NumPy."""
+    if not is_numpy(stack):
+        return jax.vmap(function)(stack)
+    return jax.tree.map(lambda *parts: np.stack(parts), *map(function, stack))
 
 
 def updated(array: Array, index: Any, values: Array | float) -> Array:

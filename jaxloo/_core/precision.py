@@ -70,9 +70,9 @@ def is_untransformed() -> bool:
 
 
 def answer(dtype: np.dtype, compute: Callable[[], T]) -> T:
-    """Run `compute` on data of this type. Where JAX would narrow float64, scope x64 and return NumPy."""
+    """Run `compute` on data of this type. The result is JAX's, or NumPy's where JAX would narrow float64."""
     # Scoping is safe only around the outermost transformation.
     if dtype == np.float64 and not x64() and is_untransformed():
         with jax.enable_x64(True):
             return jax.tree.map(lambda a: np.array(a)[()], compute())
-    return compute()
+    return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray | np.generic) else a, compute())

@@ -1,15 +1,17 @@
 """Passes over the rows of tall arrays, in blocks that stay in cache and bound the memory used."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxloo._core.platforms import by_platform
 from jaxloo._core.sharding import on_a_mesh
-from jaxloo._core.tree import is_numpy
+from jaxloo._core.tree import is_numpy, namespace
 from jaxloo._core.types import PyTree, T
 
 BLOCK_NUMBERS = 2**19  # 4 MB, which a CPU's cache holds beside the results
@@ -21,12 +23,13 @@ _ACCELERATOR_BLOCKS = 256  # of those in one block on an accelerator, which want
 def _in_blocks(run: Callable[[int], T], trees: PyTree, width: int | None = None, axis: int = 0) -> T:
     """`run(count)`, for the number of blocks that suits the platform."""
     arrays = jax.tree.leaves(trees)
-    if is_numpy(arrays):
-        return run(1)
     n, least = arrays[0].shape[axis], _LEAST_BLOCK_ROWS if width is None else 1
     width = width or max(a.size // max(n, 1) for a in arrays)
     count = max(1, n // max(least, BLOCK_NUMBERS // max(width, 1)))
-    count = 1 if n * width < _LEAST_BLOCKS * BLOCK_NUMBERS or on_a_mesh(*arrays) else count
+    count = 1 if n * width < _LEAST_BLOCKS * BLOCK_NUMBERS else count
+    if is_numpy(arrays):
+        return run(count)
+    count = 1 if on_a_mesh(*arrays) else count
     return by_platform(run, cpu=count, accelerator=-(-count // _ACCELERATOR_BLOCKS))
 
 
@@ -44,6 +47,9 @@ def map_blocks(function: Callable[..., T], arrays: PyTree, count: int, axis: int
         return function(*arrays)
     length = jax.tree.leaves(arrays)[0].shape[axis]
     size = -(-length // count)
+    if is_numpy(arrays):
+        parts = [function(*block) for block in _split(arrays, count, axis)]
+        return jax.tree.map(lambda *blocks: namespace(blocks).concatenate(blocks, axis), *parts)
 
     @jax.checkpoint
     def block(start: Array) -> T:
@@ -62,6 +68,11 @@ def map_blocks(function: Callable[..., T], arrays: PyTree, count: int, axis: int
     return lax.scan(step, jax.tree.map(empty, jax.eval_shape(block, starts[0])), starts)[0]
 
 
+def _split(arrays: PyTree, count: int, axis: int = 0) -> Iterator[PyTree]:
+    leaves, structure = jax.tree.flatten(arrays)
+    return map(structure.unflatten, zip(*(np.array_split(leaf, count, axis) for leaf in leaves), strict=True))
+
+
 def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
     """Add up `function(weights, *arrays)` over blocks. Rows of weight zero must add nothing."""
     return _in_blocks(lambda count: _sum_blocks(function, weights, arrays, count), (weights, *arrays))
@@ -70,6 +81,9 @@ def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
 def _sum_blocks(function: Callable[..., T], weights: Array, arrays: tuple[Array, ...], count: int) -> T:
     if count == 1:
         return function(weights, *arrays)
+    if is_numpy((weights, arrays)):
+        parts = (function(*block) for block in _split((weights, *arrays), count))
+        return functools.reduce(functools.partial(jax.tree.map, operator.add), parts)
     size = -(-len(weights) // count)
 
     @jax.checkpoint

@@ -1,6 +1,6 @@
 """Small concrete data, on which compiling would cost far more than computing.
 
-Its set-up and predictions run in NumPy, through code that is written against `namespace`. What must be compiled
+Code that is written against `namespace` runs on it in NumPy. What must be compiled
 sees its rows rounded up to one of a few sizes, so that a new shape usually finds its program ready.
 """
 
@@ -17,17 +17,23 @@ _LEAST_SIZE = 32
 _SIZES_PER_OCTAVE = 4  # so padding adds at most a quarter
 
 
-def as_small(tree: T) -> T | None:
-    """The tree in NumPy, if each leaf is small and is concrete in the host's memory, and not put there on purpose."""
-
-    def suits(leaf: object) -> bool:
-        on_host = not isinstance(leaf, Array) or (is_concrete(leaf) and on_one_cpu(leaf) and not leaf.committed)
-        return on_host and getattr(leaf, "size", 1) < NUMPY_NUMBERS
-
+def as_numpy(tree: T) -> T | None:
+    """The tree in NumPy, with no copy, if each leaf is concrete in the host's memory, and not put there on purpose."""
     leaves, structure = jax.tree.flatten(tree)
-    if not all(map(suits, leaves)):
+    arrays = [leaf for leaf in leaves if isinstance(leaf, Array)]
+    if not (is_concrete(arrays) and all(on_one_cpu(array) and not array.committed for array in arrays)):
         return None
     return jax.tree.unflatten(structure, [np.asarray(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves])
+
+
+def as_small(tree: T) -> T | None:
+    """`as_numpy`, if each leaf is small."""
+    return as_numpy(tree) if all(getattr(leaf, "size", 1) < NUMPY_NUMBERS for leaf in jax.tree.leaves(tree)) else None
+
+
+def in_numpy_if_small(tree: T) -> T:
+    small = as_small(tree)
+    return tree if small is None else small
 
 
 def rounded_up(size: int) -> int:

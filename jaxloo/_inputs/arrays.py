@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 from narwhals import Series
 
 from jaxloo._core.precision import immediately
-from jaxloo._core.small import as_small
+from jaxloo._core.small import as_small, in_numpy_if_small
 from jaxloo._core.tree import is_concrete
-from jaxloo._core.types import ArrayLike, Numbers, T
+from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs import times
 from jaxloo._inputs.frames import as_frame, as_series, is_categorical, place
 from jaxloo._linalg.host import aligned
@@ -39,12 +39,6 @@ class Cells(NamedTuple):
         if self.values.dtype == object:
             return all(map(_is_number, self.values[~self.missing]))
         return self.values.dtype.kind in "biuf" or jnp.issubdtype(self.values.dtype, jnp.floating)
-
-
-def in_numpy_if_small(tree: T) -> T:
-    """Each operation on a JAX array would compile for its shape, which takes longer than checking small data."""
-    small = as_small(tree)
-    return tree if small is None else small
 
 
 def read_cells(name: str, value: ArrayLike) -> Cells:

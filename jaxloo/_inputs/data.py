@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxloo._core.precision import immediately
+from jaxloo._core.small import in_numpy_if_small
 from jaxloo._core.tree import is_concrete
 from jaxloo._core.types import ArrayLike, Numbers
-from jaxloo._inputs.arrays import float_type, in_numpy_if_small, positive, read_matrix, read_numbers
+from jaxloo._inputs.arrays import float_type, positive, read_matrix, read_numbers
 from jaxloo._inputs.frames import Names, by_name, check_aligned, column_names, index_digest
 from jaxloo._inputs.limits import check_memory
 from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO, check_finite, fill_incomplete, fill_incomplete_kernels

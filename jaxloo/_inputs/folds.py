@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxloo._core.chunks import map_chunks
+from jaxloo._core.control import take
 from jaxloo._core.small import padded_to, rounded_up
 from jaxloo._core.tree import Tree, static
 from jaxloo._core.types import Numbers
@@ -62,8 +63,3 @@ class Folds(Tree):
 def single_rows(n: int) -> Folds:
     rows = jnp.arange(n, dtype=jnp.int32)
     return Folds(labels=rows, dropped=(rows[:, None],), owners=(rows,), spans=(1,), buffer=0)
-
-
-def take(array: Numbers, rows: Numbers) -> Array:
-    """`array[rows]`, with zeros for padding."""
-    return jnp.asarray(array).at[rows].get(mode="fill", fill_value=0)

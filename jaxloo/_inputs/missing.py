@@ -8,10 +8,11 @@ from jax import Array
 from jaxloo._core.compiled import jit, prepare
 from jaxloo._core.platforms import on_one_cpu
 from jaxloo._core.precision import immediately
+from jaxloo._core.small import in_numpy_if_small
 from jaxloo._core.tree import is_concrete, namespace
 from jaxloo._core.types import Numbers
 from jaxloo._inputs import sentinels
-from jaxloo._inputs.arrays import in_numpy_if_small, on_host, positive
+from jaxloo._inputs.arrays import on_host, positive
 from jaxloo._inputs.frames import Names, place
 
 GIVE_WEIGHT_ZERO = "give its row weight zero, or replace it"

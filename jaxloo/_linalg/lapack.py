@@ -24,6 +24,7 @@ from jaxloo._core.types import PyTree
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FEW_THREADS = 4  # no program of jaxloo's has more factorisations than this ready at once
+_LEAST_HALF = 32  # a smaller block costs less to invert than the calls to split it
 
 
 def _safe_in_batches(function: F) -> F:
@@ -66,10 +67,19 @@ def cholesky(gram: Array) -> tuple[Array, Array]:
         return _cholesky(gram)
     try:
         upper = np.linalg.cholesky(gram).T
-        # On an upper triangle this is back substitution. SciPy's would wake other threads than NumPy's products do.
-        return upper, np.linalg.inv(upper)
+        return upper, _triangular_inverse(upper)
     except np.linalg.LinAlgError:
         return np.full_like(gram, np.nan), np.full_like(gram, np.nan)
+
+
+def _triangular_inverse(upper: np.ndarray) -> np.ndarray:
+    """By halves. NumPy's `inv` takes four times the work, and SciPy's would wake other threads than NumPy's."""
+    if (half := len(upper) // 2) < _LEAST_HALF:
+        return np.linalg.inv(upper)
+    inverse = np.zeros_like(upper)
+    inverse[:half, :half], inverse[half:, half:] = map(_triangular_inverse, (upper[:half, :half], upper[half:, half:]))
+    inverse[:half, half:] = -inverse[:half, :half] @ upper[:half, half:] @ inverse[half:, half:]
+    return inverse
 
 
 @_safe_in_batches

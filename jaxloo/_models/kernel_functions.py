@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -103,7 +102,7 @@ def _kernel(profile: Profile, X: ArrayLike, other: ArrayLike, length_scale: Arra
     if is_concrete((rows, columns)):
         inputs.check_memory("This kernel", len(rows) * len(columns), dtype, "Use additive, or ridge on features.", rows)
     if is_untransformed() and len(rows) * len(columns) < NUMPY_NUMBERS and (small := as_small((rows, columns, scale))):
-        return answer(dtype, lambda: jax.device_put(_on_host(profile, *small).astype(dtype, copy=False)))
+        return answer(dtype, lambda: _on_host(profile, *small).astype(dtype, copy=False))
     rows, columns = (a.astype(dtype) if isinstance(a, np.ndarray) else a for a in (rows, columns))
     if isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray) and len(columns):
         # Shifting first keeps the differences exact if JAX goes on to narrow them.

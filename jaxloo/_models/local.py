@@ -150,7 +150,7 @@ class Points(Predictor):
         points, parameters, new = small
         parameters = {**parameters, "y": padded_to(parameters["y"], rows)}
         predictions = Predictor.run(points.padded(rows), parameters, padded_to(new, new_rows), one_target)
-        return jax.device_put(np.asarray(predictions)[: len(new)])
+        return np.asarray(predictions)[: len(new)]
 
 
 class LocalHat(Hat):

@@ -1,6 +1,5 @@
 """Leverages and cross-validation scores, for any smoother."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
@@ -16,7 +15,7 @@ from jaxloo._scores.dispatch import evaluate, evaluate_checked, own_rows
 
 
 def _hat_diag(smoother: Smoother, hat: Hat, _: None) -> Array:
-    return jnp.where(smoother.weights.counted, hat.leverages(), 0)
+    return hat.xp.where(smoother.weights.counted, hat.leverages(), 0)
 
 
 @built_in(_hat_diag)
@@ -64,15 +63,15 @@ def df(smoother: Model, log_lam: ArrayLike = None) -> Array:
 
 def _loo_residuals(smoother: Smoother, hat: Hat, _: None) -> Array:
     r, undefined = hat.loo_residuals()
-    return smoother.shaped(with_uncounted_rows(hat, jnp.where(undefined[:, None], jnp.nan, r)))
+    return smoother.shaped(with_uncounted_rows(hat, hat.xp.where(undefined[:, None], np.nan, r)))
 
 
 def with_uncounted_rows(solution: Solution, errors: Array) -> Array:
     """Put the prediction error in rows of weight zero."""
     if solution.response.missing is None:
         return errors
-    unseen = jnp.where(solution.response.missing, jnp.nan, solution.response.y - solution.fitted())
-    return jnp.where(solution.weights.counted[:, None], errors, unseen)
+    unseen = solution.xp.where(solution.response.missing, np.nan, solution.response.y - solution.fitted())
+    return solution.xp.where(solution.weights.counted[:, None], errors, unseen)
 
 
 @built_in(_loo_residuals)
@@ -102,8 +101,8 @@ def _loo_error(smoother: Smoother, hat: Hat, loss: Loss | None) -> Array:
     (losses, undefined), w = hat.loo_losses(loss), smoother.weights
     shares = w.values / w.total
     deviations = shares[:, None] * (losses - (shares @ losses)[None])
-    error = jnp.sqrt(squares(deviations, 0) * w.count / (w.count - 1))
-    return smoother.shaped(jnp.where(jnp.any(undefined), jnp.inf, error))
+    error = hat.xp.sqrt(squares(deviations, 0) * w.count / (w.count - 1))
+    return smoother.shaped(hat.xp.where(hat.xp.any(undefined), np.inf, error))
 
 
 @built_in(_loo_error, read_loss)
@@ -154,9 +153,9 @@ def loo(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None = None)
 def _reml(smoother: Smoother, hat: Hat, _: None) -> Array:
     w, (log_determinant, contrasts) = smoother.weights, hat.log_determinant()
     variance = hat.penalised_rss() / contrasts
-    log_weights = jnp.sum(jnp.log(jnp.where(w.counted, w.values, 1)))
-    score = (contrasts * (1 + jnp.log(2 * jnp.pi * variance)) - log_determinant - log_weights) / 2
-    return smoother.shaped(jnp.where((log_determinant == -jnp.inf) | (contrasts <= 0), jnp.inf, score))
+    log_weights = hat.xp.sum(hat.xp.log(hat.xp.where(w.counted, w.values, 1)))
+    score = (contrasts * (1 + hat.xp.log(2 * np.pi * variance)) - log_determinant - log_weights) / 2
+    return smoother.shaped(hat.xp.where((log_determinant == -np.inf) | (contrasts <= 0), np.inf, score))
 
 
 @built_in(_reml, direct=False)
@@ -191,8 +190,8 @@ def _gcv(smoother: Smoother, hat: Hat, gamma: Array) -> Array:
     w, gamma = smoother.weights, gamma.astype(smoother.dtype)
     rss, residual_df, scale = hat.gcv_terms()
     room = gamma * residual_df / w.count + (1 - gamma) / scale  # 1 − γ·df/n
-    score = divide(rss / w.total, room**2, ~(room <= 0), jnp.inf)
-    return smoother.shaped(jnp.where(gamma >= 0, score, jnp.nan))
+    score = divide(rss / w.total, room**2, ~(room <= 0), np.inf)
+    return smoother.shaped(hat.xp.where(gamma >= 0, score, np.nan))
 
 
 @built_in(_gcv, _read_gamma)

@@ -1,6 +1,7 @@
 """From a user's call to a compiled function of one λ: shapes, float types and a λ for each target."""
 
 from collections.abc import Callable
+from types import UnionType
 from typing import Any, TypeVar
 
 import jax
@@ -13,12 +14,12 @@ from jaxloo._contract.data import Response
 from jaxloo._contract.derivatives import differentiable
 from jaxloo._contract.model import Model, check_model
 from jaxloo._core.chunks import CHUNK_NUMBERS, chunk_length, in_chunks_under_vmap, map_chunks
-from jaxloo._core.compiled import jit
+from jaxloo._core.compiled import jit, numpy_or_jit
 from jaxloo._core.platforms import on_cpus
 from jaxloo._core.precision import answer, is_untransformed, narrowed
 from jaxloo._core.rows import BLOCK_NUMBERS
-from jaxloo._core.small import as_small, rounded_up
-from jaxloo._core.tree import is_concrete
+from jaxloo._core.small import NUMPY_NUMBERS, as_numpy, as_small, in_numpy_if_small, rounded_up
+from jaxloo._core.tree import is_concrete, namespace
 from jaxloo._core.types import ArrayLike, Numbers, PyTree, T
 from jaxloo._inputs import read_numbers
 from jaxloo._inputs.folds import Folds
@@ -69,15 +70,32 @@ def evaluate(
     """
     log_lam = read_log_lam(smoother, log_lam)
     smoother = smoother.prepared(log_lam, direct and log_lam.ndim == 1)
+    if log_lam.ndim == 1 and is_concrete(log_lam) and (both := in_numpy(smoother, options)) is not None:
+        return answer(smoother.dtype, lambda: evaluate_in_numpy(function, both[0], log_lam, both[1]))
     padded, options = with_padding(smoother, options, log_lam)
 
     def compute() -> PyTree:
         results = evaluate_checked(function, padded, log_lam, options)
-        if padded is smoother or trim is None:
-            return results
-        return jax.device_put(trim(jax.tree.map(np.asarray, results), smoother))
+        return results if padded is smoother or trim is None else trim(jax.tree.map(np.asarray, results), smoother)
 
     return answer(smoother.dtype, compute)
+
+
+def in_numpy(smoother: M, options: PyTree) -> tuple[M, PyTree] | None:
+    """Both in NumPy, if one λ can be evaluated there. With many targets, XLA's fused passes are worth compiling."""
+    suits = smoother.solves_in_numpy and smoother.response.y.size < NUMPY_NUMBERS and is_untransformed()
+    return as_numpy((smoother, options)) if suits and not options_of_type(options, Partial | Folds) else None
+
+
+@np.errstate(all="ignore")
+def evaluate_in_numpy(function: Function, smoother: Model, log_lam: Array, options: PyTree) -> PyTree:
+    return _if_valid(function(smoother, smoother.at(log_lam), options), smoother, log_lam)
+
+
+def _if_valid(results: PyTree, smoother: Model, log_lam: Array) -> PyTree:
+    xp = namespace(log_lam)
+    poison = xp.where(smoother.valid & ~xp.isnan(log_lam).any(), 1, np.nan).astype(smoother.dtype)
+    return jax.tree.map(lambda a: a * poison, results)
 
 
 def own_rows(results: PyTree, smoother: Model) -> PyTree:
@@ -85,7 +103,7 @@ def own_rows(results: PyTree, smoother: Model) -> PyTree:
     return jax.tree.map(lambda a: a[: len(smoother.response.y)], results)
 
 
-def options_of_type(options: PyTree, kind: type[T]) -> list[T]:
+def options_of_type(options: PyTree, kind: type | UnionType) -> list[PyTree]:
     return [
         leaf for leaf in jax.tree.leaves(options, lambda option: isinstance(option, kind)) if isinstance(leaf, kind)
     ]
@@ -115,8 +133,7 @@ def evaluate_checked(function: Function, smoother: Model, log_lam: Array, option
         return function(smoother, smoother.at(log_lam), options)
 
     def one(smoother: Model, log_lam: Array) -> PyTree:
-        poison = jnp.where(smoother.valid & ~jnp.any(jnp.isnan(log_lam)), 1, jnp.nan).astype(smoother.dtype)
-        return jax.tree.map(lambda a: a * poison, differentiable(of_log_lam, smoother, log_lam, options))
+        return _if_valid(differentiable(of_log_lam, smoother, log_lam, options), smoother, log_lam)
 
     if log_lam.ndim == 1:
         return one(smoother, log_lam)
@@ -126,10 +143,10 @@ def evaluate_checked(function: Function, smoother: Model, log_lam: Array, option
 
 def only_target(smoother: M, target: Array) -> M:
     """The smoother of one target, which shares the factorisation."""
-    return smoother.replace(response=_column(smoother.response, target), one_target=True)
+    return smoother.replace(response=_column(in_numpy_if_small(smoother.response), target), one_target=True)
 
 
-@jit()
+@numpy_or_jit()
 def _column(response: Response, target: Array) -> Response:
     return jax.tree.map(lambda a: a[..., target, None], response)
 

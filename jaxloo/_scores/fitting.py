@@ -1,6 +1,6 @@
 """The model at one λ."""
 
-import jax.numpy as jnp
+import numpy as np
 
 from jaxloo._contract.model import Model, Solution
 from jaxloo._contract.predictor import Fit
@@ -38,6 +38,6 @@ def _fit(smoother: Model, solution: Solution, _: None) -> dict[str, PyTree]:
         (solution.fitted(), with_uncounted_rows(solution, solution.residuals())) if solution.has_rows else (None, None)
     )
     if fitted is not None and smoother.incomplete is not None:
-        fitted = jnp.where(smoother.incomplete[:, None], jnp.nan, fitted)
+        fitted = solution.xp.where(smoother.incomplete[:, None], np.nan, fitted)
     by_target = {"fitted": fitted, "residuals": residuals, "parameters": solution.parameters()}
     return {**smoother.shaped(by_target), "df": solution.df(), "shared": solution.shared()}

@@ -1,6 +1,6 @@
 """How much each row moves the fit."""
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxloo._contract.smoother import Hat, Smoother, check_smoother
@@ -56,21 +56,21 @@ def influence(smoother: Smoother, log_lam: ArrayLike = None) -> Influence:
 
 
 def _influence(smoother: Smoother, hat: Hat, _: None) -> Influence:
-    counted, rss = smoother.weights.counted, hat.rss()[None]
+    xp, counted, rss = hat.xp, smoother.weights.counted, hat.rss()[None]
     w, h, complement = (
-        jnp.where(counted, a, 1)[:, None] for a in (hat.weights.values, hat.leverages(), hat.complements())
+        xp.where(counted, a, 1)[:, None] for a in (hat.weights.values, hat.leverages(), hat.complements())
     )
     r, undefined = hat.loo_residuals()
-    r = jnp.where(undefined[:, None], jnp.nan, jnp.where(counted[:, None], jnp.sqrt(w) * r, 0))
-    sigma_without = jnp.sqrt((rss - complement * r**2) / (hat.residual_df() - 1))
+    r = xp.where(undefined[:, None], np.nan, xp.where(counted[:, None], xp.sqrt(w) * r, 0))
+    sigma_without = xp.sqrt((rss - complement * r**2) / (hat.residual_df() - 1))
     Z, changes = hat.coefficient_weights(), None
     if Z is not None:
-        Z = jnp.where(counted[:, None], jnp.sqrt(w) * Z, 0)
-        changes = (Z / jnp.sqrt(squares(Z, 0))[None])[:, :, None] * (r / sigma_without)[:, None]
+        Z = xp.where(counted[:, None], xp.sqrt(w) * Z, 0)
+        changes = (Z / xp.sqrt(squares(Z, 0))[None])[:, :, None] * (r / sigma_without)[:, None]
     by_target = {
-        "studentized": r * jnp.sqrt(complement) / sigma_without,
+        "studentized": r * xp.sqrt(complement) / sigma_without,
         "cooks_distance": r**2 * h * hat.residual_df() / (hat.df() * rss),
-        "dffits": r * jnp.sqrt(h) / sigma_without,
+        "dffits": r * xp.sqrt(h) / sigma_without,
         "coefficient_changes": changes,
     }
-    return Influence(leverage=jnp.where(counted, h[:, 0], 0), **smoother.shaped(by_target))
+    return Influence(leverage=xp.where(counted, h[:, 0], 0), **smoother.shaped(by_target))

@@ -5,7 +5,7 @@ import functools
 import inspect
 import pickle
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import jax
@@ -19,7 +19,15 @@ from jaxloo._core.tree import Tree, is_concrete, static
 from jaxloo._core.types import ArrayLike, Numbers, PyTree
 from jaxloo._inputs.folds import Folds
 from jaxloo._scores.built_in import Criterion, declaration_of, offering
-from jaxloo._scores.dispatch import Function, M, evaluate_checked, options_of_type, with_padding
+from jaxloo._scores.dispatch import (
+    Function,
+    M,
+    evaluate_checked,
+    evaluate_in_numpy,
+    in_numpy,
+    options_of_type,
+    with_padding,
+)
 
 Keywords = dict[str, Any]
 
@@ -44,6 +52,10 @@ class Objective(Tree):
     def prepared(self, smoother: M, log_lam: Array) -> M:
         """The form of the smoother in which to score it at this one λ."""
         return smoother
+
+    def in_numpy(self, smoother: Model) -> Callable[[Array], tuple[Array, Array]] | None:
+        """The score and df as a function of one log λ that compiles nothing, if there is one."""
+        return None
 
     @property
     def has_natural_zero(self) -> bool:
@@ -95,6 +107,10 @@ class BuiltIn(Objective):
 
     def prepared(self, smoother: M, log_lam: Array) -> M:
         return smoother.prepared(log_lam, self.direct)  # type: ignore[return-value]
+
+    def in_numpy(self, smoother: Model) -> Callable[[Array], tuple[Array, Array]] | None:
+        both = in_numpy(smoother, self.options)
+        return both and functools.partial(evaluate_in_numpy, _WithDf(self.of_solution), both[0], options=both[1])
 
     @property
     def folds(self) -> PyTree:

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import Array, lax
 
 from jaxloo._contract.model import Model, check_model
 from jaxloo._core.compiled import jit
 from jaxloo._core.precision import answer, is_untransformed, narrowed
-from jaxloo._core.tree import fetched, is_numpy, namespace
+from jaxloo._core.small import as_numpy
+from jaxloo._core.tree import fetched, namespace
 from jaxloo._scores.dispatch import with_padding
 
 Box = tuple[Array, Array]
@@ -39,14 +39,14 @@ def log_lam_range(smoother: Model) -> tuple[Array, Array]:
     """
     check_penalised(smoother, "log_lam_range")
     padded, _ = with_padding(smoother.prepared(), None)
-    return answer(smoother.dtype, lambda: jax.device_put(tuple(map(smoother.user_shape, ranges_of(padded).box))))
+    return answer(smoother.dtype, lambda: tuple(map(smoother.user_shape, ranges_of(padded).box)))
 
 
 def ranges_of(model: Model) -> Ranges:
     """In NumPy for a concrete model. The box is NaN for one that is not valid."""
-    if model.uses_namespace and is_numpy(model) and is_untransformed():
+    if model.uses_namespace and is_untransformed() and (in_numpy := as_numpy(model)) is not None:
         with np.errstate(all="ignore"):
-            return _ranges(model)
+            return _ranges(in_numpy)
     return fetched(_compiled_ranges(model))
 
 

@@ -138,7 +138,7 @@ def _descend(
         plateau=descent.plateau[:k],
     )
     fields = report(mean_score(smoother, objective), descent, ranges_of(smoother), implicit=False)
-    return {**jax.device_put(fields), "smoother": smoother, "params": params}
+    return {**fields, "smoother": smoother, "params": params}
 
 
 _params = jit()(_Joint.params)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxloo._core.control import while_loop
+from jaxloo._core.control import cond, while_loop
 from jaxloo._core.precision import eps
 from jaxloo._core.tree import namespace
 from jaxloo._scores.ranges import Box
@@ -35,8 +35,14 @@ _LEAST_IMPROVEMENT = 1e-8  # relative: less is the same minimum, reached again
 _KEPT_SHARE, _SCATTER = 0.4, 4.0  # a scattered start keeps so many penalties, and has this spread in the others
 
 
+class _Minima(NamedTuple):
+    places: Array  # (k,)
+    scores: Array
+
+
 class _Progress(NamedTuple):
     descent: Descent  # the best so far
+    others: _Minima  # along the axes through it, unless it has just improved
     tried: Array  # (k,): axes whose other minimum led to nothing better
     gambles: Array  # attempts that were not sure to gain, or did not
     improved: Array  # by the last attempt
@@ -56,21 +62,25 @@ def search_many_penalties(search: Search) -> Descent:
 
     def attempt(progress: _Progress) -> _Progress:
         old, gambles = progress.descent, progress.gambles
-        start = _choose_start(search, progress, common)
+        others = cond(
+            progress.improved, lambda: _other_minima(search, old.best, old.steps == 0), lambda: progress.others
+        )
+        start = _choose_start(search, progress._replace(others=others), common)
         wanted = (old.steps == 0) | (gambles < most_gambles) | (start.sure & (gambles < most_gambles + _SPARE_ATTEMPTS))
         new = search.descend(start.x, old, wanted)
         improved = wanted & _beats(new, old, search.box[0])
         descent = keep_better(old, new, improved)
         return _Progress(
             descent=descent,
+            others=others,
             tried=(progress.tried | start.lone_axis) & ~improved,
             gambles=xp.where(start.sure & improved, gambles, gambles + 1),
             improved=improved,
             going=wanted & xp.isfinite(descent.best.score) & search.has_steps_left(descent),
         )
 
-    yes = xp.asarray(True)
-    progress = _Progress(not_started(common, search.settings), xp.zeros(k, bool), xp.asarray(0, np.int32), yes, yes)
+    blank, yes = not_started(common, search.settings), xp.asarray(True)
+    progress = _Progress(blank, _Minima(common, common), xp.zeros(k, bool), xp.asarray(0, np.int32), yes, yes)
     return while_loop(lambda progress: progress.going, attempt, progress).descent
 
 
@@ -83,7 +93,7 @@ def _best_common_level(search: Search, most_gambles: int) -> Array:
     return off_plateaus(points[chosen], search.box)
 
 
-def _other_minima(search: Search, best: Point, own_too: Array) -> tuple[Array, Array]:
+def _other_minima(search: Search, best: Point, own_too: Array) -> _Minima:
     """For each penalty, the lowest minimum along its axis but for the point's own, and the score there or +inf."""
     xp, k = namespace(best), len(best.x)
     count = min(search.surface.costs.scan_points, _AXIS_POINTS if k <= _MANY_AXES else _FEW_AXIS_POINTS)
@@ -93,12 +103,12 @@ def _other_minima(search: Search, best: Point, own_too: Array) -> tuple[Array, A
     distinct = abs(scores - best.score) > max(_LEAST_DIFFERENCE, _LEAST_ULPS * eps(scores)) * abs(best.score)
     vertices, _ = parabola_vertices(grids, scores)
     scores = xp.where(minima(grids, scores) & (own_too | (elsewhere & distinct)), scores, np.inf)
-    return vertices[xp.arange(k), scores.argmin(axis=1)], scores.min(axis=1)
+    return _Minima(vertices[xp.arange(k), scores.argmin(axis=1)], scores.min(axis=1))
 
 
 def _choose_start(search: Search, progress: _Progress, common: Array) -> _Start:
     xp, best, first = namespace(common), progress.descent.best, progress.descent.steps == 0
-    places, scores = _other_minima(search, best, own_too=first)
+    places, scores = progress.others
     scores = xp.where(progress.tried, np.inf, scores)
     sure = scores.min() < best.score
     # Gains on several axes mostly add up. If they did not last time, they are taken one at a time.

@@ -26,6 +26,7 @@ from jaxloo._scores.objective import Objective
 _EXPENSIVE_STEP = 1e9  # operations; beyond this, scans are coarser and descents stop sooner
 _SPARE_WORK = 2e8  # operations that an eager call may waste, which is far less than compiling another program costs
 _DIFFERENCE_STEP = {"float64": 0.005, "float32": 0.25}  # in log λ: near the fourth root of eps, for the curvature
+_NUMPY_STEP = 2**19  # operations; so few take NumPy no longer than the calls around them, so a whole scan is quick
 
 
 class Derivatives(NamedTuple):
@@ -51,11 +52,12 @@ class MeanScore(Surface):
     objective: Objective
     costs: Costs = static()
     expensive: bool = static()
+    in_numpy: bool = static()  # whether scores are taken one by one, with nothing compiled
 
     @property
     def by_differences(self) -> bool:
         # Three values share their passes over large data, which forward derivatives do not.
-        suits = self.costs.by_differences or (self.expensive and self.smoother.dtype == np.float64)
+        suits = self.costs.by_differences or ((self.expensive or self.in_numpy) and self.smoother.dtype == np.float64)
         return suits and self.smoother.penalty_count == 1
 
     def score(self, x: Array) -> Array:
@@ -65,6 +67,8 @@ class MeanScore(Surface):
         """The criterion at points (m, k), for each target, and df if that comes with it."""
         if not is_numpy(points):
             return _exact(self.smoother, self.objective, points)
+        if self.in_numpy and (score := self.objective.in_numpy(self.smoother)):
+            return jax.tree.map(lambda *parts: np.stack(parts), *map(score, points))
         size = self._batch_size(len(points))
         batches = padded_to(points, len(points) + -len(points) % size, points[-1]).reshape(-1, size, points.shape[1])
         results = [fetched(_exact(self.smoother, self.objective, batch)) for batch in batches]
@@ -92,15 +96,19 @@ class MeanScore(Surface):
 
     def scan_axes(self, x: Array, grids: Array) -> Array:
         """The same with each entry of x in turn moved along its own row of `grids`."""
-        return self._defined(fetched(_along_axes(self.smoother, self.objective, x, grids)) - self.offset)
+        scores = _along_axes(self.smoother, self.smoother.along_axes(x), self.objective, x, grids)
+        return self._defined(fetched(scores) - self.offset)
 
     def derivatives(self, x: Array) -> Derivatives:
         if not self.by_differences:
-            exact = fetched(_derivatives(self.smoother, self.objective, x))
+            exact = fetched(_derivatives(self.smoother, self.smoother.taylor_model(x), self.objective, x))
             return exact._replace(value=exact.value - self.offset)
         h = _DIFFERENCE_STEP[x.dtype.name]
-        below, value, above = self._mean(x[None] + np.array([[-h], [0], [h]], x.dtype))
+        steps = np.array([0, -h, h, -2 * h, 2 * h][: 5 if self.in_numpy else 3], x.dtype)
+        value, below, above, *further = self._mean(x[None] + steps[:, None])
         slope, curvature = (above - below) / (2 * h), ((above - value) + (below - value)) / h**2
+        if further:  # Richardson's extrapolation, which leaves an error in h⁴
+            slope += (slope - (further[1] - further[0]) / (4 * h)) / 3
         return Derivatives(value, slope[None], curvature[None, None])
 
     def _mean(self, points: Array) -> Array:
@@ -116,7 +124,15 @@ def mean_score(smoother: Model, objective: Objective, costs: Costs | None = None
     """`costs` are those of the whole problem, if this smoother is one of its targets."""
     own, whole = smoother.costs, costs or smoother.costs
     expensive = whole.step * (1 if objective.folds is None else whole.fold_factor) > _EXPENSIVE_STEP
-    return MeanScore(smoother=smoother, objective=objective, costs=own._replace(positions=None), expensive=expensive)
+    # With several penalties each score has a factorisation of its own, so a batch of them would share nothing.
+    quick = smoother.penalty_count > 1 or (own.step <= _NUMPY_STEP and smoother.dtype == np.float64)
+    return MeanScore(
+        smoother=smoother,
+        objective=objective,
+        costs=own._replace(positions=None),
+        expensive=expensive,
+        in_numpy=quick and objective.in_numpy(smoother) is not None,
+    )
 
 
 @jit()
@@ -127,8 +143,8 @@ def _exact(smoother: Model, objective: Objective, points: Array) -> tuple[Array,
 
 
 @jit()
-def _along_axes(smoother: Model, objective: Objective, x: Array, grids: Array) -> Array:
-    surrogate, moving = smoother.along_axes(x), np.eye(len(x), dtype=bool)[:, None]
+def _along_axes(smoother: Model, surrogate: Model, objective: Objective, x: Array, grids: Array) -> Array:
+    moving = np.eye(len(x), dtype=bool)[:, None]
     points = jnp.where(moving, grids[:, :, None], x[None, None]).reshape(-1, len(x))
     scores = map_grid(
         lambda point: jnp.mean(objective(smoother, point, surrogate)),
@@ -140,8 +156,7 @@ def _along_axes(smoother: Model, objective: Objective, x: Array, grids: Array) -
 
 
 @jit()
-def _derivatives(smoother: Model, objective: Objective, x: Array) -> Derivatives:
-    surrogate = smoother.taylor_model(x)
+def _derivatives(smoother: Model, surrogate: Model, objective: Objective, x: Array) -> Derivatives:
     footprint = None if objective.built_in else smoother.costs.footprint
     return derivatives(lambda moved: jnp.mean(objective(smoother, moved, surrogate)), x, footprint)
 

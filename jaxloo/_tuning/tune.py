@@ -154,7 +154,7 @@ def _eagerly(smoother: Model, objective: Objective, init: Array | None, settings
         return report(surface, minimise(Search(surface, ranges, settings), start), ranges, implicit=False)
 
     if not per_target:
-        return jax.device_put(one(smoother, init))
+        return one(smoother, init)
 
     count, size = smoother.response.y.shape[1], _targets_at_once(smoother)
 
@@ -166,7 +166,7 @@ def _eagerly(smoother: Model, objective: Objective, init: Array | None, settings
         return jax.tree.map(lambda a: a[None], fields)
 
     chunks = np.minimum(np.arange(count + -count % size, dtype=np.int32), count - 1).reshape(-1, size)
-    return jax.device_put(_steps_first(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *map(some, chunks))))
+    return _steps_first(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *map(some, chunks)))
 
 
 def _targets_at_once(smoother: Model) -> int:

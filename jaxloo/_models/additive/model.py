@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -79,7 +78,7 @@ class AdditiveFit(Fit):
         arrays = (design, self.predictor.centre, self.parameters, inverse, columns, incomplete)
 
         def compute() -> Partial:
-            return jax.device_put(_partial(*for_matrix_of(len(columns) * len(inverse), arrays), position=position))
+            return _partial(*for_matrix_of(len(columns) * len(inverse), arrays), position=position)
 
         return answer(self.df.dtype, compute)
 
@@ -127,7 +126,7 @@ class AdditivePredictor(Predictor):
         return _predict(*for_matrix_of(len(new) * self.design.width, (self.design, self.centre, parameters, new)))
 
     def run(self, parameters: Parameters, new: Columns, one_target: bool) -> Array:
-        return jax.device_put(self.predict(parameters, new))  # which takes either shape, and compiles if it should
+        return self.predict(parameters, new)  # which takes either shape, and compiles if it should
 
     def coef(self, parameters: Parameters) -> Array:
         return parameters["coef"]
@@ -161,8 +160,11 @@ class Additive(Linear):
 
     def shared(self, hat: ProjectedHat) -> dict[str, list[Array]]:
         spans, each = [slice(*span) for span in self.spans], self.column_df(hat)
-        inverse = self.inverse(hat, jnp.eye(self.X.shape[1], dtype=self.X.dtype))
-        return {"term_df": [jnp.sum(each[span]) for span in spans], "inverse": [inverse[span, span] for span in spans]}
+        inverse = self.inverse(hat, hat.xp.eye(self.X.shape[1], dtype=self.X.dtype))
+        return {
+            "term_df": [hat.xp.sum(each[span]) for span in spans],
+            "inverse": [inverse[span, span] for span in spans],
+        }
 
 
 def additive(data: ArrayLike, y: ArrayLike, terms: Term | Iterable[Term], *, weights: ArrayLike = None) -> Smoother:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloo._core.control import take
 from jaxloo._core.precision import eps
-from jaxloo._inputs.folds import take
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import divide, masked
 from jaxloo._linalg.factorisations import eliminate, solve

@@ -1,13 +1,14 @@
 """What λ does inside the penalised span."""
 
 from abc import abstractmethod
+from types import ModuleType
 from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxloo._core.rows import map_rows
-from jaxloo._core.tree import Tree
+from jaxloo._core.tree import Tree, is_numpy, namespace
 
 
 class Shrinkage(Tree):
@@ -16,6 +17,10 @@ class Shrinkage(Tree):
     log_lam: Array  # (k,), or () if it is diagonal; an engine may have bounded it
 
     diagonal: ClassVar[bool] = False
+
+    @property
+    def xp(self) -> ModuleType:
+        return namespace(self.log_lam)
 
     @abstractmethod
     def removed(self, z: Array) -> Array:
@@ -55,11 +60,11 @@ class Shrinkage(Tree):
 
     def kept_beside(self, free: int, z: Array) -> Array:
         """Hz for coordinates in the whole basis, of which the first `free` are never shrunk."""
-        return jnp.concatenate([z[:free], self.kept(z[free:])])
+        return self.xp.concatenate([z[:free], self.kept(z[free:])])
 
     def limit_at_zero(self, z: Array) -> Array:
         """The limit of Nz/λ if λ is exactly zero, and otherwise zero."""
-        return jnp.zeros_like(z)
+        return self.xp.zeros_like(z)
 
     def resolution(self) -> Array | float:
         """A 1 − h up to this stands for zero."""
@@ -96,9 +101,9 @@ class Engine(Tree):
 
 def weighted_squares(rows: Array, factors: Array) -> Array:
     """diag(rows·diag(factors)·rowsᵀ). Under vmap, a grid of factors makes this one matrix product."""
-    return map_rows(lambda block: combine(jnp.square(block), factors[:, None]), rows)[:, 0]
+    return map_rows(lambda block: combine(block * block, factors[:, None]), rows)[:, 0]
 
 
 def combine(rows: Array, z: Array) -> Array:
     """rows·z. A grid of single columns makes a narrow product, which XLA runs faster this way round."""
-    return jnp.tensordot(z, rows, (0, 1)).T if z.shape[1] == 1 else rows @ z
+    return rows @ z if z.shape[1] > 1 or is_numpy((rows, z)) else jnp.tensordot(z, rows, (0, 1)).T

@@ -13,9 +13,9 @@ from jax import Array
 
 from jaxloo._contract.data import Response
 from jaxloo._contract.smoother import Hat, Loss
+from jaxloo._core.control import take
 from jaxloo._core.tree import shifted
 from jaxloo._core.types import PyTree
-from jaxloo._inputs.folds import take
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.factorisations import solve
 from jaxloo._models.dense.blocks import Block, solve_block

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Hat, Loss
+from jaxloo._core.control import stop_gradient, take, updated
 from jaxloo._core.precision import eps
 from jaxloo._core.rows import sum_rows
 from jaxloo._core.small import rounded_up
 from jaxloo._core.tree import Tree, static
 from jaxloo._core.types import PyTree
-from jaxloo._inputs.folds import Folds, single_rows, take
+from jaxloo._inputs.folds import Folds, single_rows
 from jaxloo._linalg.arithmetic import divide, squares
 from jaxloo._models.dense.basis import Basis, Projection
 from jaxloo._models.dense.blocks import Block, refit_limit, solve_block
@@ -104,31 +106,31 @@ class ProjectedHat(Hat):
 
     def leverages(self) -> Array:
         inside = squares(self.basis.free, 1) + self.shrinkage.kept_diagonal(self.basis.penalised)
-        return jnp.minimum(self.weights.values * inside, 1)
+        return self.xp.minimum(self.weights.values * inside, 1)
 
     def complements(self) -> Array:
         value = self.basis.outside + self.weights.values * self.shrinkage.removed_diagonal(self.basis.penalised)
-        return jnp.where(self.basis.pinned | (value <= self.shrinkage.resolution()), 0, value)
+        return self.xp.where(self.basis.pinned | (value <= self.shrinkage.resolution()), 0, value)
 
     def loo_residuals(self) -> tuple[Array, Array]:
         e, (divisors, undefined) = self.residuals(), self.loo_divisors()
         limit = refit_limit(e) if self.refits_rows else _MOST_ROUNDING
         inaccurate = self._rounding_exceeds(limit, e, divisors) & (self.weights.counted & ~undefined)[:, None]
-        r = jnp.where(inaccurate, jnp.nan, e / divisors)
+        r = self.xp.where(inaccurate, np.nan, e / divisors)
         if not self.refits_rows:
             return r, undefined
-        doubtful = jnp.any(jnp.isnan(r), axis=1) & self.model.can_refit(self.shrinkage.resolution() > 0)
-        doubtful &= ~jnp.any(jnp.isnan(self.complements()))
+        doubtful = self.xp.any(self.xp.isnan(r), axis=1) & self.model.can_refit(self.shrinkage.resolution() > 0)
+        doubtful &= ~self.xp.any(self.xp.isnan(self.complements()))
         return self.model.refitted(self, single_rows(len(r)), r, undefined, doubtful)
 
     def _rounding_exceeds(self, limit: float, e: Array, complements: Array) -> Array:
         """Where the relative rounding of e/(1 − h) may be above `limit`, (n, targets)."""
-        z, shrinkage, e, complements = lax.stop_gradient((self.projection.z, self.shrinkage, e, complements))
+        z, shrinkage, e, complements = stop_gradient((self.projection.z, self.shrinkage, e, complements))
         # A row that dominates a column has a tiny e and 1 − h, yet feels every direction through the basis's rounding.
         removed, squared = squares(shrinkage.removed(z), 0), squares(z, 0)
-        share = jnp.sqrt(jnp.max(divide(removed, squared)))
+        share = self.xp.sqrt(self.xp.max(divide(removed, squared)))
         rounding = self.basis.rounding * share + (0 if shrinkage.diagonal else (_PROJECTION_ULPS * eps(e)) ** 2)
-        noise = rounding * jnp.sqrt(squared)[None]
+        noise = rounding * self.xp.sqrt(squared)[None]
         return (rounding > limit * complements) & (noise**2 > limit**2 * self.weights.values[:, None] * e**2)
 
     def on_rows(self, w: Array, penalised: Array, outside: Array, pinned: Array, y_outside: Array) -> Self:
@@ -157,24 +159,24 @@ class ProjectedHat(Hat):
         if self.has_rows and not self.weights.given and len(self.weights.values) > rounded_up(2 * self.basis.width):
             return self.weights.count - self.df()  # at least n/2, so nothing cancels
         value = self.basis.outside_df + self.shrinkage.removed_trace()
-        return jnp.where(value <= self.shrinkage.resolution(), 0, value)
+        return self.xp.where(value <= self.shrinkage.resolution(), 0, value)
 
     def rss(self) -> Array:
         return self.projection.outside_rss + squares(self.shrinkage.removed(self.projection.z), 0)
 
     def penalised_rss(self) -> Array:
         z = self.projection.z
-        return self.projection.outside_rss + jnp.sum(z * self.shrinkage.removed(z), axis=0)
+        return self.projection.outside_rss + self.xp.sum(z * self.shrinkage.removed(z), axis=0)
 
     def fitted_products(self) -> tuple[Array, Array]:
         z, kept, z_free = self.projection.z, self.shrinkage.kept(self.projection.z), self.projection.z_free
-        level = self.projection.level * jnp.sqrt(self.weights.total)
-        z_free = z_free.at[:1].add(level[None])
+        level = self.projection.level * self.xp.sqrt(self.weights.total)
+        z_free = updated(z_free, slice(1), z_free[:1] + level[None])
         return z_free.T @ z_free + z.T @ kept, z_free.T @ z_free + kept.T @ kept
 
     def log_determinant(self) -> tuple[Array, Array]:
         if not len(self.log_lam):
-            return jnp.zeros((), self.log_lam.dtype), self.basis.outside_df
+            return self.xp.zeros((), self.log_lam.dtype), self.basis.outside_df
         return self.shrinkage.log_determinant(), self.weights.count - self.basis.free_df
 
     def kept(self, z: Array) -> Array:
@@ -220,6 +222,6 @@ class ProjectedHat(Hat):
         if not self.weights.given:  # any rows of weight zero are then padding, which is cut off
             return super().fitted()
         # A row of weight zero may lie outside the span of the others.
-        return jnp.where(
+        return self.xp.where(
             self.weights.counted[:, None], super().fitted(), self.model.predict_own_rows(self.parameters())
         )

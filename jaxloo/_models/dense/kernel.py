@@ -4,7 +4,6 @@ import math
 import sys
 from typing import ClassVar, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,10 +14,10 @@ from jaxloo._contract.data import Data, observe
 from jaxloo._contract.predictor import WithCoefficients
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
-from jaxloo._core.control import repair_if, stop_gradient
+from jaxloo._core.control import map_matrices, repair_if, stop_gradient
 from jaxloo._core.precision import cast, eps
 from jaxloo._core.small import padded_to
-from jaxloo._core.tree import Tree, is_concrete, is_numpy, namespace, static
+from jaxloo._core.tree import Tree, is_concrete, namespace, static
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import diagonal, divide, masked, norms, squares
@@ -86,10 +85,10 @@ class Kernels(Parametrisation):
     def parameters(self, hat: ProjectedHat) -> Parameters:
         """Kernel k has the dual coefficients We/λₖ. At λ = 0 that is 0/0, whose limit interpolates."""
         log_lam, e = hat.shrinkage.log_lam.reshape(-1, 1, 1), hat.residuals()
-        quotient = e[None] * jnp.exp(-jnp.where(log_lam > -jnp.inf, log_lam, jnp.inf))
+        quotient = e[None] * hat.xp.exp(-hat.xp.where(log_lam > -np.inf, log_lam, np.inf))
         limit = hat.basis.penalised @ hat.shrinkage.limit_at_zero(hat.projection.z)
         coef = hat.weights.values[None, :, None] * (quotient + limit[None])
-        parameters = {"coef": coef.reshape(*self.K.shape[:-1], -1), "intercept": jnp.zeros_like(e[0])}
+        parameters = {"coef": coef.reshape(*self.K.shape[:-1], -1), "intercept": hat.xp.zeros_like(e[0])}
         if hat.intercept:
             rest = hat.response.y - e - self.predict_own_rows(parameters)
             parameters["intercept"] = hat.weights.values @ rest / hat.weights.total
@@ -99,7 +98,7 @@ class Kernels(Parametrisation):
         if count == 1:
             return hat.df()[None]
         weighted = hat.weights.values[:, None] * hat.basis.penalised
-        return jnp.exp(-hat.log_lam) * jnp.tensordot(self.K, weighted @ hat.shrinkage.removed(weighted.T))
+        return hat.xp.exp(-hat.log_lam) * hat.xp.tensordot(self.K, weighted @ hat.shrinkage.removed(weighted.T))
 
     def response_to(self, change: Self, hat: ProjectedHat) -> tuple[None, Array | None]:
         if change.K is None:
@@ -246,17 +245,11 @@ def _reflection(v: Array) -> Array:
     return identity - xp.outer(normal, normal / normal[0])
 
 
-def _each_eigh(stack: Array) -> tuple[Array, Array]:
-    if not is_numpy(stack):
-        return jax.vmap(graded_eigh)(stack)
-    return jax.tree.map(lambda *parts: np.stack(parts), *map(graded_eigh, stack))
-
-
 @numpy_or_jit("intercept")
 def _from_roots(K: Array, weights: Weights, owners: Owners, intercept: bool) -> Decomposition:
     """Ridge regression on the kernels' square roots, in a basis for all the counted rows."""
     xp, n = namespace((K, weights)), len(weights.values)
-    root_w, (values, vectors) = xp.sqrt(weights.values), _each_eigh(K.reshape(-1, n, n))
+    root_w, (values, vectors) = xp.sqrt(weights.values), map_matrices(graded_eigh, K.reshape(-1, n, n))
     ratio = divide(values[:, 0], abs(values).max(axis=1))
     visible = _visible(values, values[:, -1:])
     # One kernel's SVD needs full rank. What this adds is far below rounding, and is taken out again.

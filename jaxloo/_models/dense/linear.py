@@ -2,18 +2,18 @@
 
 from typing import ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloo._contract.predictor import Predictor, WithCoefficients
 from jaxloo._core.chunks import any_in_batch
+from jaxloo._core.control import segment_reduce, stop_gradient, take
 from jaxloo._core.precision import eps
 from jaxloo._core.small import padded_to
 from jaxloo._core.tree import namespace, static
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs import Names, read_new_rows
-from jaxloo._inputs.folds import Folds, take
+from jaxloo._inputs.folds import Folds
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.dense.hat import Parameters, Parametrisation, Perturbation, ProjectedHat
 from jaxloo._models.dense.orthonormal import Centre
@@ -83,7 +83,7 @@ class Linear(Parametrisation):
 
         coef = hat.perturbed(self.coefficients(z.z_free, hat.shrinkage.gamma(z.z)), of_coef)
         level = hat.perturbed(level, of_level) if hat.intercept else level
-        spread = jnp.sqrt(lax.stop_gradient((squares(z.z_free, 0) + squares(z.z, 0) + z.outside_rss) / total))
+        spread = hat.xp.sqrt(stop_gradient((squares(z.z_free, 0) + squares(z.z, 0) + z.outside_rss) / total))
         return linear_parameters(coef, level, spread, self.centre)
 
     def coefficient_weights(self, hat: ProjectedHat) -> Array:
@@ -91,13 +91,13 @@ class Linear(Parametrisation):
         if not hat.intercept:
             return Z
         mean = hat.perturbed(self.centre.origin + self.centre.offset, self._mean_change)
-        return jnp.column_stack([1 / hat.weights.total - Z @ mean, Z])
+        return hat.xp.column_stack([1 / hat.weights.total - Z @ mean, Z])
 
     def column_df(self, hat: ProjectedHat) -> Array:
         return hat.weights.values @ (self._Z(hat) * self.centre(self.X))
 
     def penalty_df(self, hat: ProjectedHat, count: int) -> Array:
-        return jax.ops.segment_sum(self.column_df(hat)[self.supports[1]], self.supports[0], count)
+        return segment_reduce("add", self.column_df(hat)[self.supports[1]], self.supports[0], count)
 
     def can_refit(self, at_zero: Array | bool) -> Array | bool:
         return (at_zero & is_dual(self.X, self.coefficients.penalised)) ^ True  # "not", for a bool or an array
@@ -143,7 +143,7 @@ class Linear(Parametrisation):
 
     def _from_basis(self, hat: ProjectedHat) -> Array:
         """L, with Z = BLᵀ."""
-        identity, q = jnp.eye(hat.basis.width, dtype=self.X.dtype), hat.basis.free.shape[1]
+        identity, q = hat.xp.eye(hat.basis.width, dtype=self.X.dtype), hat.basis.free.shape[1]
         return self.coefficients(identity[:q], hat.shrinkage.gamma(identity[q:]))
 
     def _Z(self, hat: ProjectedHat) -> Array:

@@ -11,7 +11,7 @@ from jaxloo._contract.data import Response
 from jaxloo._contract.model import RANGE_MARGIN
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Smoother
-from jaxloo._core.compiled import jit
+from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.small import padded_to
 from jaxloo._core.tree import namespace, shifted, static
 from jaxloo._core.types import Numbers, PyTree
@@ -38,6 +38,10 @@ class Projected(Smoother):
     refits_rows: bool = static(default=False)  # whether LOO refits literally the rows that the basis cannot resolve
 
     uses_namespace: ClassVar[bool] = True
+
+    @property
+    def solves_in_numpy(self) -> bool:
+        return not self.refits_rows
 
     def prepared(self, log_lams: Numbers | None = None, direct: bool = False) -> Smoother:
         if self.floor is not None and log_lams is not None and log_lams.ndim == 1:
@@ -67,9 +71,10 @@ class Projected(Smoother):
         return self.model.unpadded(parameters)
 
     def at(self, log_lam: Array) -> ProjectedHat:
-        shrinking = log_lam if len(log_lam) else jnp.full(1, -jnp.inf, log_lam.dtype)
+        xp = namespace(log_lam)
+        shrinking = log_lam if len(log_lam) else xp.full(1, -np.inf, log_lam.dtype)
         if self.floor is not None and self.floor.strict:
-            shrinking = jnp.where(self.floor.admits(shrinking), shrinking, jnp.nan)
+            shrinking = xp.where(self.floor.admits(shrinking), shrinking, np.nan)
         return ProjectedHat(
             weights=self.weights,
             response=self.response,
@@ -168,8 +173,8 @@ def may_be_dominated(basis: Basis, engine: Engine) -> Array:
     return (basis.outside.min() < least) & ((engine.low - engine.high).min() < namespace(least).log(least))
 
 
-@jit()
+@numpy_or_jit()
 def is_dominated(basis: Basis, engine: Engine, weights: Weights) -> Array:
     """Whether some row's 1 − h is too small for the basis, at the λ that begins to shrink the weakest direction."""
     complements = basis.outside + weights.values * engine.at(engine.low).removed_diagonal(basis.penalised)
-    return jnp.min(complements, where=~basis.pinned, initial=1) < _least_resolved(basis)
+    return complements.min(where=~basis.pinned, initial=1) < _least_resolved(basis)

@@ -4,6 +4,7 @@ import numpy as np
 from jax import Array
 
 from jaxloo._core.control import segment_reduce, stop_gradient
+from jaxloo._core.small import in_numpy_if_small
 from jaxloo._core.tree import namespace
 from jaxloo._linalg.arithmetic import divide, norms
 from jaxloo._models.dense.engine import Engine
@@ -16,10 +17,10 @@ class Reduced(Stacked):
     """A factorisation for each λ is expensive, so it offers a search the surrogates that one of them gives."""
 
     def along_axes(self, log_lam: Array) -> Engine:
-        return along_axes(self.at(log_lam))
+        return along_axes(in_numpy_if_small(self), log_lam)
 
     def taylor_model(self, log_lam: Array) -> Engine:
-        return taylor_model(self.at(log_lam))
+        return taylor_model(in_numpy_if_small(self), log_lam)
 
 
 def _by_penalty(owners: Owners, logs: Array) -> tuple[Array, Array]:

@@ -14,9 +14,9 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from jaxloo._core.compiled import jit
+from jaxloo._core.control import take
 from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.tree import Tree
-from jaxloo._inputs.folds import take
 from jaxloo._linalg.arithmetic import masked, norms, squares
 from jaxloo._linalg.factorisations import graded_basis
 from jaxloo._models.dense.orthonormal import centre_of

@@ -3,10 +3,10 @@
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxloo._core.control import with_rule
 from jaxloo._core.small import padded_to
 from jaxloo._core.tree import namespace
 from jaxloo._linalg.arithmetic import divide, masked
@@ -37,9 +37,9 @@ class Spectral(Engine):
         )
 
     def at(self, log_lam: Array) -> "Filter":
-        log_lam, visible = log_lam[0], self.log_s2 > -jnp.inf
-        ratio = jnp.where(visible, log_lam - jnp.where(visible, self.log_s2, 0), jnp.inf)
-        removing = jnp.where(self.active, _logistic(ratio), 0)
+        xp, log_lam, visible = namespace(log_lam), log_lam[0], self.log_s2 > -np.inf
+        ratio = xp.where(visible, log_lam - xp.where(visible, self.log_s2, 0), np.inf)
+        removing = xp.where(self.active, with_rule(_logistic, ratio), 0)
         return Filter(engine=self, log_lam=log_lam, log_ratio=ratio, removing=removing)
 
 
@@ -52,13 +52,13 @@ class Filter(Shrinkage):
 
     @property
     def keeping(self) -> Array:
-        return _logistic(-self.log_ratio)
+        return with_rule(_logistic, -self.log_ratio)
 
     def removed(self, z: Array) -> Array:
         return self.removing[:, None] * z
 
     def removed_trace(self) -> Array:
-        return jnp.sum(self.removing)
+        return self.xp.sum(self.removing)
 
     def removed_diagonal(self, rows: Array) -> Array:
         return weighted_squares(rows, self.removing)
@@ -67,7 +67,7 @@ class Filter(Shrinkage):
         return self.keeping[:, None] * z
 
     def kept_trace(self) -> Array:
-        return jnp.sum(self.keeping)
+        return self.xp.sum(self.keeping)
 
     def kept_diagonal(self, rows: Array) -> Array:
         return weighted_squares(rows, self.keeping)
@@ -85,27 +85,27 @@ class Filter(Shrinkage):
         return self.engine.right @ v if self.engine.mix is None else self.engine.mix.T @ (self.engine.right @ v)
 
     def solve(self, v: Array) -> Array:
-        engine, z, s2 = self.engine, self._to_basis(v), jnp.exp(self.engine.log_s2)[:, None]
+        engine, z, s2 = self.engine, self._to_basis(v), self.xp.exp(self.engine.log_s2)[:, None]
         # The first projection leaves rounding the size of v, which would hide a large column's tiny entry.
         unseen = v - self._from_basis(s2 * z)
         unseen -= self._from_basis(s2 * self._to_basis(unseen))
-        has_null_space = (jnp.sum(engine.active) < len(v)) & (self.log_lam > -jnp.inf)
+        has_null_space = (self.xp.sum(engine.active) < len(v)) & (self.log_lam > -np.inf)
         z = z if engine.defect is None else z + engine.defect.T @ self.kept(z)
-        return self.gamma(z) + unseen * jnp.exp(-jnp.where(has_null_space, self.log_lam, jnp.inf))
+        return self.gamma(z) + unseen * self.xp.exp(-self.xp.where(has_null_space, self.log_lam, np.inf))
 
     def log_determinant(self) -> Array:
-        return -jnp.sum(jax.nn.softplus(-self.log_ratio))
+        return -self.xp.sum(self.xp.logaddexp(-self.log_ratio, 0))
 
     def limit_at_zero(self, z: Array) -> Array:
-        return masked(divide(z, jnp.exp(self.engine.log_s2)[:, None]), self.log_lam == -jnp.inf)
+        return masked(divide(z, self.xp.exp(self.engine.log_s2)[:, None]), self.log_lam == -np.inf)
 
     def resolution(self) -> Array:
-        return jnp.where(self.log_lam == -jnp.inf, negligible(self.log_lam), 0)
+        return self.xp.where(self.log_lam == -np.inf, negligible(self.log_lam), 0)
 
 
 @jax.custom_jvp
 def _logistic(x: Array) -> Array:
-    return 1 / (1 + jnp.exp(-x))
+    return 1 / (1 + namespace(x).exp(-x))
 
 
 @_logistic.defjvp

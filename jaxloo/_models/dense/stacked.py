@@ -11,13 +11,14 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxloo._core.control import repair_if
+from jaxloo._core.control import repair_if, with_rule
 from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.rows import map_rows
 from jaxloo._core.small import padded_to
-from jaxloo._core.tree import Tree, static
+from jaxloo._core.tree import Tree, namespace, static
 from jaxloo._linalg.arithmetic import masked, norms, squares
 from jaxloo._linalg.factorisations import cholesky, graded_basis
 from jaxloo._linalg.products import gram
@@ -51,23 +52,24 @@ class Factors(Tree):
 @full_precision
 def orthonormalised(stack: Stack, log_scale: Array) -> Factors:
     """Orthonormalise the stack, after scaling each row of its bottom by exp(log_scale/2)."""
-    scale = jnp.exp(log_scale / 2)
-    normal = jnp.diag(scale**2) if stack.bottom is None else gram(scale**2, stack.bottom)
-    identity = jnp.eye(len(normal), dtype=scale.dtype)
+    xp = namespace(log_scale)
+    scale = xp.exp(log_scale / 2)
+    normal = xp.diag(scale**2) if stack.bottom is None else gram(scale**2, stack.bottom)
+    identity = xp.eye(len(normal), dtype=scale.dtype)
     upper, T, accurate = cholesky(normal + (identity if stack.top_gram is None else stack.top_gram))
     fast = Factors(
         W1=T if stack.top is None else stack.top @ T,
         W2=scale[:, None] * (T if stack.bottom is None else stack.bottom @ T),
         T=T,
-        log_det_T=-jnp.sum(jnp.log(jnp.diagonal(upper))),
+        log_det_T=-xp.sum(xp.log(xp.diagonal(upper))),
     )
 
     def careful() -> Factors:
         top, bottom = (identity if block is None else block for block in (stack.top, stack.bottom))
-        W, T, log_det_T = graded_basis(jnp.concatenate([top, scale[:, None] * bottom]))
+        W, T, log_det_T = graded_basis(xp.concatenate([top, scale[:, None] * bottom]))
         return Factors(W1=W[: len(top)], W2=W[len(top) :], T=T, log_det_T=log_det_T)
 
-    return repair_if(~accurate & ~jnp.any(jnp.isnan(scale)), careful, fast)
+    return repair_if(~accurate & ~xp.any(xp.isnan(scale)), careful, fast)
 
 
 @orthonormalised.defjvp
@@ -98,36 +100,38 @@ class Stacked(Engine):
 
     def bounded(self, log_lam: Array) -> Array:
         """λ = 0 and ∞ become values where rounding in the stack is still far below the data."""
-        log_eps = math.log(eps(log_lam))
-        floor = (self.smallest if self.dual else jnp.minimum(self.low, self.smallest)) + _ZERO_DIGITS * log_eps
+        xp, log_eps = namespace(log_lam), math.log(eps(log_lam))
+        floor = (self.smallest if self.dual else xp.minimum(self.low, self.smallest)) + _ZERO_DIGITS * log_eps
         ceiling = self.high - log_eps
-        return jnp.where(log_lam < floor, floor, jnp.where(log_lam > ceiling, ceiling, log_lam))
+        return xp.where(log_lam < floor, floor, xp.where(log_lam > ceiling, ceiling, log_lam))
 
     def at(self, log_lam: Array) -> "Factorised":
-        bounded = self.bounded(log_lam)
+        xp, bounded = namespace(log_lam), self.bounded(log_lam)
         log_scale = self.sign * bounded[self.owners.labels] + self.log_unit
-        factors = orthonormalised(self.stack, log_scale)
+        factors = with_rule(orthonormalised, self.stack, log_scale)
         if self.dual:
             factors = factors.replace(W1=masked(factors.W1, self.active[:, None]))
-        if log_lam.dtype == jnp.float32:
-            trusted = jnp.minimum(self.condition, self._amplification(factors, log_scale)) <= FLOAT32_CONDITION_LIMIT
-            factors = factors.replace(W1=factors.W1 * jnp.where(trusted, 1, jnp.nan))
-        return Factorised(engine=self, factors=factors, log_lam=bounded, floored=jnp.any(bounded > log_lam))
+        if log_lam.dtype == np.float32:
+            trusted = xp.minimum(self.condition, self._amplification(factors, log_scale)) <= FLOAT32_CONDITION_LIMIT
+            factors = factors.replace(W1=factors.W1 * xp.where(trusted, 1, np.nan).astype(np.float32))
+        return Factorised(engine=self, factors=factors, log_lam=bounded, floored=xp.any(bounded > log_lam))
 
     def _amplification(self, factors: Factors, log_scale: Array) -> Array:
         """The root of the largest variance inflation factor of the penalised problem."""
+        xp = namespace(log_scale)
         if not self.dual:
-            return jnp.max(norms(factors.T, 1))
-        return jnp.sqrt(jnp.max(jnp.exp(log_scale) * jnp.maximum(1 - squares(factors.W2, 1), eps(log_scale))))
+            return xp.max(norms(factors.T, 1))
+        return xp.sqrt(xp.max(xp.exp(log_scale) * xp.maximum(1 - squares(factors.W2, 1), eps(log_scale))))
 
     def penalty_log_determinant(self, log_lam: Array) -> Array | float:
         if self.dual:
             return 0.0
-        log_scale = log_lam[self.owners.labels] + self.log_unit
+        xp, log_scale = namespace(log_lam), log_lam[self.owners.labels] + self.log_unit
         if self.stack.bottom is None:
-            return jnp.sum(log_scale)
-        nothing = jnp.zeros((0, self.stack.bottom.shape[1]), log_lam.dtype)
-        return -2 * orthonormalised(self.stack.replace(top=nothing, top_gram=nothing.T @ nothing), log_scale).log_det_T
+            return xp.sum(log_scale)
+        nothing = xp.zeros((0, self.stack.bottom.shape[1]), log_lam.dtype)
+        alone = self.stack.replace(top=nothing, top_gram=nothing.T @ nothing)
+        return -2 * with_rule(orthonormalised, alone, log_scale).log_det_T
 
     def widened(self, extra: int) -> Self:
         width, stack = len(self.active) + extra, self.stack
@@ -155,7 +159,7 @@ class Factorised(Shrinkage):
     def other_roots(self) -> tuple[Array, Array]:
         """O and C."""
         W1, W2 = self.factors.W1, self.factors.W2
-        return jnp.diag(self.engine.active.astype(W1.dtype)) - W1 @ W1.T, W1 @ W2.T
+        return self.xp.diag(self.engine.active.astype(W1.dtype)) - W1 @ W1.T, W1 @ W2.T
 
     def removed(self, z: Array) -> Array:
         return self.factors.W1 @ (self.factors.W1.T @ z) if self.engine.dual else self._other(z)
@@ -182,26 +186,26 @@ class Factorised(Shrinkage):
         engine, W1, W2 = self.engine, self.factors.W1, self.factors.W2
         if engine.unit is not None:
             return self.factors.T @ (W1.T @ z) / engine.unit[:, None]
-        root = jnp.exp(-self.log_lam / 2)[engine.owners.labels, None]
+        root = self.xp.exp(-self.log_lam / 2)[engine.owners.labels, None]
         gamma = root * (W2 @ (W1.T @ z))
         # A step of refinement on Rγ = Hz gives a large column's tiny coefficient its digits.
         assert engine.stack.bottom is not None
-        defect = self.kept(z) - engine.stack.bottom.T @ (jnp.exp(engine.log_unit / 2)[:, None] * gamma)
+        defect = self.kept(z) - engine.stack.bottom.T @ (self.xp.exp(engine.log_unit / 2)[:, None] * gamma)
         return gamma + root * (W2 @ (W1.T @ defect))
 
     def solve(self, v: Array) -> Array:
         W1, W2, T, unit = self.factors.W1, self.factors.W2, self.factors.T, self.engine.unit
         if unit is not None:
             return T @ (T.T @ (v / unit[:, None])) / unit[:, None]
-        root = jnp.exp(-self.log_lam / 2)[self.engine.owners.labels, None]
+        root = self.xp.exp(-self.log_lam / 2)[self.engine.owners.labels, None]
         return root * _beside(W2, W1, root * v)
 
     def log_determinant(self) -> Array:
         value = 2 * self.factors.log_det_T + self.engine.penalty_log_determinant(self.log_lam)
-        return jnp.where(self.floored, -jnp.inf, value)
+        return self.xp.where(self.floored, -np.inf, value)
 
     def resolution(self) -> Array:
-        return jnp.where(self.floored, eps(self.log_lam), 0)
+        return masked(self.xp.asarray(eps(self.log_lam), self.log_lam.dtype), self.floored)
 
 
 def _beside(A: Array, B: Array, v: Array) -> Array:
@@ -212,5 +216,5 @@ def _beside(A: Array, B: Array, v: Array) -> Array:
 
 
 def squared_lengths(rows: Array, roots: tuple[Array, ...]) -> Array:
-    root = jnp.concatenate(roots, axis=1)
+    root = namespace(roots).concatenate(roots, axis=1)
     return map_rows(lambda block: squares(block @ root, 1), rows)

@@ -19,7 +19,6 @@ from jax import Array
 
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Smoother
-from jaxloo._core import small
 from jaxloo._core.chunks import in_chunks_under_vmap
 from jaxloo._core.compiled import numpy_or_jit, prepare
 from jaxloo._core.control import repair_if, stop_gradient
@@ -176,18 +175,11 @@ def _projected(data: Regression, factors: Factorisation, floor: Floor | None = N
     y, checks = data.response.y, (data.valid, data.penalties.valid)
     summary, valid, suspect = prepare(_respond, y, data.weights, factors, checks, intercept=data.intercept)
     # Refits are slow to compile, so a traced smoother does without, and gives NaN where it would need them.
-    dominated = is_concrete(suspect) and suspect and _is_dominated(_smoother(data, factors, summary, valid))
+    dominated = is_concrete(suspect) and suspect and prepare(is_dominated, factors.basis, factors.engine, data.weights)
     if data.X.dtype == np.float32 and factors.condition.dtype != np.float32:
         with np.errstate(over="ignore"):
             factors, summary = (prepare(cast, part, dtype=np.float32) for part in (factors, summary))
     return _smoother(data, factors, summary, valid, floor, bool(dominated))
-
-
-def _is_dominated(smoother: Projected) -> Array:
-    """This evaluates the engine, which takes a compiled program, so small data is padded for it."""
-    if (in_numpy := small.as_small(smoother)) is not None:
-        smoother = in_numpy.padded(small.rounded_up(len(smoother.response.y)))
-    return prepare(is_dominated, smoother.basis, smoother.engine, smoother.weights)
 
 
 def _smoother(

@@ -15,14 +15,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloo._core.compiled import numpy_or_jit
+from jaxloo._core.control import map_matrices, take
 from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.rows import map_rows
+from jaxloo._core.tree import namespace
 from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._linalg.products import gram
 from jaxloo._models.dense.engine import Engine, Shrinkage, weighted_squares
 from jaxloo._models.dense.penalties import Owners
-from jaxloo._models.dense.stacked import Factorised, squared_lengths
+from jaxloo._models.dense.stacked import Factorised, Stacked, squared_lengths
 
 _MOST_OVERLAP = 3  # rows of W₂ for each column, up to which G is not much larger than the stack itself
 
@@ -53,28 +56,31 @@ class TaylorModel(Surrogate):
         return SecondOrder(**vars(super().at(log_lam)))
 
 
-def along_axes(anchor: Factorised) -> Surrogate:
-    engine = anchor.engine
+@numpy_or_jit()
+def along_axes(engine: Stacked, log_lam: Array) -> Surrogate:
+    xp, anchor = namespace(log_lam), engine.at(log_lam)
     W1, W2 = anchor.factors.W1, anchor.factors.W2
     parts = []
     for members in engine.owners.members:
-        blocks = W2.at[members].get(mode="fill", fill_value=0)
+        blocks = take(W2, members)
         if blocks.shape[1] <= blocks.shape[2]:
-            g, vectors = jax.vmap(lapack.eigh)(blocks @ blocks.mT)
+            g, vectors = map_matrices(lapack.eigh, blocks @ blocks.mT)
             directions = vectors.mT @ blocks
         else:
-            g, vectors = jax.vmap(lapack.eigh)(blocks.mT @ blocks)
-            directions = vectors.mT * jnp.sqrt(jnp.maximum(g, 0))[..., None]
-        labels = jnp.repeat(engine.owners.labels[members[:, 0]], g.shape[1])
+            g, vectors = map_matrices(lapack.eigh, blocks.mT @ blocks)
+            directions = vectors.mT * xp.sqrt(xp.maximum(g, 0))[..., None]
+        labels = xp.repeat(engine.owners.labels[members[:, 0]], g.shape[1])
         parts.append((directions.reshape(-1, W2.shape[1]), g.ravel(), labels))
-    directions, g, labels = (jnp.concatenate(part) for part in zip(*parts, strict=True))
-    g = jnp.clip(g, 0, 1 - eps(g))
+    directions, g, labels = (xp.concatenate(part) for part in zip(*parts, strict=True))
+    g = xp.clip(g, 0, 1 - eps(g))
     return Surrogate(low=engine.low, high=engine.high, anchor=anchor, C=W1 @ directions.T, g=g, labels=labels)
 
 
-def taylor_model(anchor: Factorised) -> TaylorModel:
-    engine, C = anchor.engine, anchor.factors.W1 @ anchor.factors.W2.T
-    g = jnp.zeros(C.shape[1], C.dtype)
+@numpy_or_jit()
+def taylor_model(engine: Stacked, log_lam: Array) -> TaylorModel:
+    anchor = engine.at(log_lam)
+    C = anchor.factors.W1 @ anchor.factors.W2.T
+    g = namespace(C).zeros(C.shape[1], C.dtype)
     return TaylorModel(low=engine.low, high=engine.high, anchor=anchor, C=C, g=g, labels=engine.owners.labels)
 
 
@@ -177,7 +183,7 @@ def _pair_sums(owners: Owners, W2: Array, P: Array, M: Callable[[Array], Array] 
     # For wide data G is the largest matrix in sight, so go through PₖW₂ₖ instead.
     products, labels = [], []
     for members in owners.members:
-        left, right = (m.at[members].get(mode="fill", fill_value=0) for m in (P.T, W2))
+        left, right = (take(m, members) for m in (P.T, W2))
         products.append(left.mT @ right)
         labels.append(owners.labels[members[:, 0]])
     each = (

@@ -21,10 +21,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo._core.compiled import jit
+from jaxloo._core.control import take
 from jaxloo._core.platforms import by_platform
 from jaxloo._core.precision import eps
 from jaxloo._core.types import PyTree, T
-from jaxloo._inputs.folds import take
 from jaxloo._linalg.arithmetic import divide
 from jaxloo._models.series.information import Information, Stacked
 from jaxloo._models.series.process import Process, Series

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloo._inputs.folds import Folds, take
+from jaxloo._core.control import take
+from jaxloo._inputs.folds import Folds
 from jaxloo._models.series.filters import LeftOut, in_chunks, left_out, no_ends, smooth
 from jaxloo._models.series.information import Stacked
 from jaxloo._models.series.process import Process, Series

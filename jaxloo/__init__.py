@@ -1,19 +1,20 @@
 """Exact leave-one-out and generalised cross-validation for linear smoothers, in JAX."""
 
-from jaxloo._contract.predictor import Fit
+from jaxloo import families
 from jaxloo._contract.smoother import Smoother
-from jaxloo._models.additive.model import AdditiveFit, Partial, additive
+from jaxloo._models.additive.model import additive
 from jaxloo._models.additive.terms import factor, linear, spline, tensor
-from jaxloo._models.dense.kernel import kernel_ridge
+from jaxloo._models.constructors import kernel_ridge, ols, penalized, ridge
 from jaxloo._models.dense.penalties import Penalty
-from jaxloo._models.dense.regression import ols, penalized, ridge
 from jaxloo._models.iterative.matrix_free import matrix_free
 from jaxloo._models.kernel_functions import matern, rbf
 from jaxloo._models.local import local_polynomial
 from jaxloo._models.probes import hutchinson
 from jaxloo._models.series.constructors import smoothing_spline, whittaker
 from jaxloo._models.streaming import stream
-from jaxloo._scores.criteria import df, gcv, hat_diag, loo, loo_error, loo_residuals, reml
+from jaxloo._scores.additive_fit import AdditiveFit, Partial
+from jaxloo._scores.criteria import df, gcv, hat_diag, loo, loo_error, loo_predictions, loo_residuals, reml
+from jaxloo._scores.fit import Fit
 from jaxloo._scores.fitting import fit
 from jaxloo._scores.folds import fold_cv
 from jaxloo._scores.influence import Influence, influence
@@ -40,6 +41,7 @@ __all__ = [
     "additive",
     "df",
     "factor",
+    "families",
     "fit",
     "fold_cv",
     "gcv",
@@ -52,6 +54,7 @@ __all__ = [
     "log_lam_range",
     "loo",
     "loo_error",
+    "loo_predictions",
     "loo_residuals",
     "matern",
     "matrix_free",

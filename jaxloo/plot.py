@@ -16,10 +16,9 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.types import ArrayLike, Numbers
-from jaxloo._models.additive.model import AdditiveFit, Partial
 from jaxloo._models.additive.protocol import Column, Levels, Term
-from jaxloo._models.probes import Probed
 from jaxloo._scores import criteria, paths
+from jaxloo._scores.additive_fit import AdditiveFit, Partial
 from jaxloo._scores.built_in import Criterion, declaration_of
 from jaxloo._scores.objective import criterion_name
 from jaxloo._scores.probe_error import probe_error
@@ -61,7 +60,7 @@ def _probe_error_of(smoother: Smoother, log_lam: Numbers, of: Criterion, **keywo
 
 
 def _standard_errors(smoother: Smoother, log_lams: Numbers, criterion: Criterion, **keywords: Any) -> Numbers | None:
-    if isinstance(smoother, Probed):
+    if smoother.probe_shares is not None:
         return paths.path(smoother, log_lams, _probe_error_of, of=criterion, **keywords).scores
     declaration = declaration_of(criterion)
     if declaration is None or declaration.standard_error is None:
@@ -111,7 +110,7 @@ def path(
 
 def surface(
     tuned: Tuned,
-    criterion: Criterion = criteria.gcv,
+    criterion: Criterion | None = None,
     *,
     penalties: tuple[int, int] = (0, 1),
     reach: float = 6.0,
@@ -137,6 +136,7 @@ def surface(
     'log λ: a'
     """
     smoother, best, pair = tuned.smoother, np.asarray(tuned.log_lam), list(penalties)
+    criterion = criterion or criteria.default_criterion(smoother)
     if smoother.penalty_count < 2 or best.ndim != 1:
         raise ValueError("surface needs a result with two or more penalties, shared by all targets; use plot.path.")
     track = best[None, pair] if tuned.history is None else np.asarray(tuned.history.log_lam)[: int(tuned.steps), pair]

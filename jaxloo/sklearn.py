@@ -16,7 +16,6 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, column_or_1d, validate_data
 
 from jaxloo import _inputs as inputs
-from jaxloo._contract.predictor import Fit
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.small import padded_to, rounded_up
 from jaxloo._core.types import ArrayLike
@@ -25,11 +24,11 @@ from jaxloo._models.additive.model import additive
 from jaxloo._models.additive.protocol import Column, Term
 from jaxloo._models.additive.table import read_table
 from jaxloo._models.additive.terms import factor, linear, spline
-from jaxloo._models.dense.kernel import kernel_ridge
-from jaxloo._models.dense.regression import ridge
+from jaxloo._models.constructors import kernel_ridge, ridge
 from jaxloo._models.kernel_functions import matern, rbf
 from jaxloo._scores.built_in import Criterion
 from jaxloo._scores.criteria import gcv, loo, loo_residuals, reml
+from jaxloo._scores.fit import Fit
 from jaxloo._scores.fitting import fit
 from jaxloo._scores.folds import fold_cv
 from jaxloo._scores.paths import path

@@ -14,6 +14,7 @@ class Costs(NamedTuple):
     fold_factor: float = 1.0  # how many times as much a step costs if it leaves out folds
     by_differences: bool = False  # whether three values are cheaper than two derivatives in one log λ
     by_products: bool = False  # whether a score is a few products, which are fastest in a CPU's cache
+    iterative: bool = False  # whether a solution gains from `Model.near`, and nothing from a batch of λ
     cheap_leverages: bool = True  # whether a printed result can afford to look for high ones
     cheap_products: bool = True  # whether `Hat.fitted_products` is cheap beside H itself
     refits_folds: bool = False  # whether it heeds `Folds.refits`, and so compiles less without them

@@ -23,6 +23,7 @@ class Response(Tree):
 
     y: Array  # (n, targets), zero where missing
     missing: Array | None = None  # (n, targets): where a row of weight zero lacks y or a covariate
+    offset: Array | None = None  # (n, targets), or (n, classes, 1); a Gaussian y has had it taken off
     summary: PyTree = None  # whatever the model computes from y once
 
 
@@ -50,11 +51,11 @@ class Data(Tree):
 
     def with_rows(self, rows: int) -> Self:
         """For `Model.padded`: these fields in NumPy, with rows of weight zero appended. The summary stays."""
-        y, missing, incomplete = (
-            a if a is None else padded_to(a, rows) for a in (self.response.y, self.response.missing, self.incomplete)
+        response, incomplete = jax.tree.map(
+            lambda a: padded_to(a, rows), (self.response.replace(summary=None), self.incomplete)
         )
         weights = self.weights.replace(values=padded_to(self.weights.values, rows))
-        response = self.response.replace(y=y, missing=missing)
+        response = response.replace(summary=self.response.summary)
         return self.replace(weights=weights, response=response, incomplete=incomplete, index_digest=None)
 
     def shaped(self, tree: PyTree) -> PyTree:

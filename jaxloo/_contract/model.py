@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import Data, Response
+from jaxloo._contract.family import Family
 from jaxloo._contract.predictor import Predictor
 from jaxloo._core.tree import Tree, namespace, shifted, static
 from jaxloo._core.types import Numbers, PyTree
@@ -54,9 +55,44 @@ class Solution(Tree):
         """The df of the part of the model that each of the penalties acts on; NaN if there is no such part."""
         return self.df()[None] if count == 1 else self.xp.full(count, np.nan, self.response.y.dtype)
 
-    def shared(self) -> PyTree:
-        """What a fit reports that does not depend on y."""
-        return None
+    def scale(self) -> Array:
+        """σ² = Σwe²/(n − df), (targets,)."""
+        errors = self.xp.where(self.weights.counted[:, None], self.residuals(), 0)
+        return self.weights.values @ errors**2 / (self.weights.count - self.df())
+
+    def with_uncounted_rows(self, errors: Array) -> Array:
+        """Put the prediction error in rows of weight zero."""
+        if self.response.missing is None:
+            return errors
+        unseen = self.xp.where(self.response.missing, np.nan, self.response.y - self.fitted())
+        return self.xp.where(self.weights.counted[:, None], errors, unseen)
+
+    # A family overrides these.
+
+    def link(self) -> Array:
+        """η, which includes any offset."""
+        return self.fitted() if self.response.offset is None else self.fitted() + self.response.offset
+
+    def mean(self, link: Array) -> Array:
+        return link
+
+    def distrust(self) -> Array | float:
+        """By what share of itself a search should raise an approximate score here."""
+        return 0.0
+
+    # For a fit's reports. Variances are in units of `scale`.
+
+    def prediction_variances(self, new: PyTree) -> Array:
+        """Of η at the result of `Predictor.read`, (rows,) or (rows, classes)."""
+        raise TypeError("Standard errors need an exact smoother, and this one keeps no factorisation.")
+
+    def coefficient_covariance(self) -> Array:
+        """Of the fit at the centre of X, then the coefficients."""
+        raise AttributeError("This smoother has no covariance of coefficients; use .standard_error.")
+
+    def column_df(self) -> Array:
+        """Each coefficient's share of `df`."""
+        raise AttributeError("This smoother has no coefficients.")
 
 
 class Model(Data):
@@ -125,6 +161,31 @@ class Model(Data):
 
     def taylor_model(self, log_lam: Array) -> "Model":
         """A cheaper surrogate for Newton's method, whose value, gradient and Hessian at `log_lam` are right."""
+        return self
+
+    def rough_model(self, log_lam: Array) -> "Model | None":
+        """A surrogate whose Hessian is only close, if that is much cheaper than `taylor_model`'s."""
+        return None
+
+    def log_lam_guess(self) -> Array | None:
+        """A start that is good enough to do without a scan, if scores are expensive."""
+        return None
+
+    def near(self, log_lam: Array) -> Self:
+        """The same model, holding its solution at `log_lam` as a start for others."""
+        return self
+
+    @property
+    def family(self) -> Family | None:
+        """None for the Gaussian. With a family each target has its own leverages, so `at` sees one at a time."""
+        return None
+
+    def with_free_parameters(self) -> "Model":
+        """For a search, a model whose log λ goes on with the parameters that its family leaves unknown."""
+        return self
+
+    def fixed_at(self, x: Array) -> "Model":
+        """The reverse: the model at that search's result."""
         return self
 
     @property

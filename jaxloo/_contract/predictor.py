@@ -1,7 +1,7 @@
 """The part of a fitted model that predicts."""
 
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxloo._core.compiled import jit
-from jaxloo._core.precision import answer, narrowed
+from jaxloo._core.precision import narrowed
 from jaxloo._core.small import as_small
 from jaxloo._core.tree import Tree, static
 from jaxloo._core.types import ArrayLike, PyTree
@@ -19,8 +19,8 @@ from jaxloo._inputs.frames import Names
 class Predictor(Tree):
     """The part of a fitted model that depends on neither y nor λ."""
 
-    fit_type: ClassVar["type[Fit] | None"] = None  # for a model that reports more
     uses_namespace: ClassVar[bool] = False  # whether `predict` can run in NumPy too
+    has_errors: ClassVar[bool] = True  # whether its fit should keep the model, for standard errors
 
     @abstractmethod
     def read(self, new: ArrayLike) -> PyTree:
@@ -35,6 +35,18 @@ class Predictor(Tree):
         if self.uses_namespace and (small := as_small((self, parameters, new))) is not None:
             return _predict(*small, one_target=one_target)
         return _compiled_predict(self, parameters, new, one_target)
+
+    def variances(self, evaluate: Callable[..., PyTree], new: ArrayLike, **options: Any) -> Array:
+        """`Solution.prediction_variances` at the user's rows. `evaluate(function, options)` reaches the solution."""
+        return evaluate(_variances, self.read(new, **options))
+
+    def for_predicting(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Those of the options to `variances` that `read` takes."""
+        return options
+
+    def uncentring(self) -> Array | None:
+        """The centre of X, if `intercept` is not the fit there."""
+        return None
 
     def coef(self, parameters: PyTree) -> Array:
         raise AttributeError("This smoother has no coefficients; use .fitted or .predict.")
@@ -59,45 +71,8 @@ class WithCoefficients(Predictor):
         return parameters["intercept"]
 
 
-class Fit(Tree):
-    """A fitted model.
-
-    Attributes:
-        fitted: ŷ = Hy in every row, those of weight zero included; NaN where a covariate is missing.
-        residuals: y − ŷ.
-        df: tr H.
-    """
-
-    fitted: Array
-    residuals: Array
-    df: Array
-    parameters: PyTree
-    shared: PyTree
-    predictor: Predictor
-    one_target: bool = static()
-
-    @property
-    def coef(self) -> Array:
-        """The coefficients, for the columns as they were given."""
-        return self.predictor.coef(self.parameters)
-
-    @property
-    def named_coef(self) -> dict[Hashable, Array]:
-        """The coefficients of a regression under its frame's column names, or else their positions."""
-        return dict(zip(self.predictor.coef_names() or range(len(self.coef)), self.coef, strict=True))
-
-    @property
-    def intercept(self) -> Array:
-        """The intercept; zero for a regression without one."""
-        return self.predictor.intercept(self.parameters)
-
-    def predict(self, new: ArrayLike, **options: Any) -> Array:
-        """Predictions at new rows, given in the form that the smoother's constructor took."""
-        arrays = self.predictor.read(new, **options)
-        return answer(self.df.dtype, lambda: self.predictor.run(self.parameters, arrays, self.one_target))
-
-    def __repr__(self) -> str:
-        return f"<jaxloo fit: df {self.df}>"
+def _variances(model: PyTree, solution: PyTree, new: PyTree) -> Array:
+    return solution.prediction_variances(new)
 
 
 @np.errstate(all="ignore")

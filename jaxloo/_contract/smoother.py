@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from jax import Array
@@ -13,8 +13,18 @@ from jaxloo._core.rows import weighted_total
 from jaxloo._core.tree import shifted
 from jaxloo._core.types import Numbers
 from jaxloo._inputs.folds import Folds
+from jaxloo._linalg.arithmetic import squares
 
 Loss = Callable[[Array], Array]
+
+
+class Deletion(NamedTuple):
+    """What leaving out each row does, as in `Influence`."""
+
+    studentized: Array
+    cooks_distance: Array
+    dffits: Array
+    coefficient_changes: Array | None
 
 
 class Hat(Solution):
@@ -51,6 +61,14 @@ class Hat(Solution):
         """rss/s², (n − df)/s and s, for some s that keeps the first two from underflowing."""
         return self.rss(), self.residual_df(), 1.0
 
+    def reml(self) -> Array:
+        """Minus the restricted log likelihood, (targets,)."""
+        xp, w, (log_determinant, contrasts) = self.xp, self.weights, self.log_determinant()
+        variance = self.penalised_rss() / contrasts
+        log_weights = xp.sum(xp.log(xp.where(w.counted, w.values, 1)))
+        score = (contrasts * (1 + xp.log(2 * np.pi * variance)) - log_determinant - log_weights) / 2
+        return xp.where((log_determinant == -np.inf) | (contrasts <= 0), np.inf, score)
+
     # Leaving out one row.
 
     def loo_residuals(self) -> tuple[Array, Array]:
@@ -72,6 +90,30 @@ class Hat(Solution):
         """The same, summed over the rows with their weights, (targets,). It is +inf if any is undefined."""
         losses, undefined = self.loo_losses(loss)
         return weighted_total(self.weights.values, self.xp.where(undefined[:, None], np.inf, losses))
+
+    def loo_link(self) -> tuple[Array, Array]:
+        """η without each row, and the rows where that is undefined."""
+        r, undefined = self.loo_residuals()
+        return self.link() - self.xp.where(self.weights.counted[:, None], r - self.residuals(), 0), undefined
+
+    def deletion(self) -> Deletion:
+        xp, counted, rss = self.xp, self.weights.counted, self.rss()[None]
+        w, h, complement = (
+            xp.where(counted, a, 1)[:, None] for a in (self.weights.values, self.leverages(), self.complements())
+        )
+        r, undefined = self.loo_residuals()
+        r = xp.where(undefined[:, None], np.nan, xp.where(counted[:, None], xp.sqrt(w) * r, 0))
+        sigma_without = xp.sqrt((rss - complement * r**2) / (self.residual_df() - 1))
+        Z, changes = self.coefficient_weights(), None
+        if Z is not None:
+            Z = xp.where(counted[:, None], xp.sqrt(w) * Z, 0)
+            changes = (Z / xp.sqrt(squares(Z, 0))[None])[:, :, None] * (r / sigma_without)[:, None]
+        return Deletion(
+            studentized=r * xp.sqrt(complement) / sigma_without,
+            cooks_distance=r**2 * h * self.residual_df() / (self.df() * rss),
+            dffits=r * xp.sqrt(h) / sigma_without,
+            coefficient_changes=changes,
+        )
 
     # For `hutchinson`.
 
@@ -95,6 +137,10 @@ class Hat(Solution):
         """Like `loo_residuals`, but refitting without each of the folds."""
         raise TypeError("fold_cv needs an exact smoother that can leave out several rows at once; use loo.")
 
+    def fold_losses(self, folds: Folds, loss: Loss | None) -> tuple[Array, Array]:
+        errors, undefined = self.fold_residuals(folds)
+        return (loss or self.xp.square)(errors), undefined
+
     def log_determinant(self) -> tuple[Array, Array]:
         """The log of the product of I − H's non-zero eigenvalues, up to a constant, and how many there are."""
         raise TypeError("reml needs an exact smoother that minimises a penalised sum of squares; use gcv or loo.")
@@ -116,6 +162,11 @@ class Smoother(Model):
     def respond(self, y: Array) -> Response:
         """Prepare another response, (n, targets), for `Hat.on`."""
         return Response(y=y)
+
+    @property
+    def probe_shares(self) -> Array | None:
+        """If leverages are estimated, the field `shares`: each probe's weight, which is 1."""
+        return None
 
     # A smoother's other forms and surrogates are smoothers.
 

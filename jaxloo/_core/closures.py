@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxloo._core.tree import is_concrete
-from jaxloo._core.types import PyTree
+from jaxloo._core.tree import is_concrete, is_numpy
+from jaxloo._core.types import PyTree, T
 
 
 def hoisted(function: Callable[..., Any], *arguments: PyTree) -> tuple[Callable[..., Any], list[Array]]:
@@ -26,6 +26,15 @@ def hoisted(function: Callable[..., Any], *arguments: PyTree) -> tuple[Callable[
         return jax.tree.unflatten(structure, jax.core.eval_jaxpr(equations, constants, *jax.tree.leaves(arguments)))
 
     return explicit, [value for value in jaxpr.consts if not is_concrete(value)]
+
+
+def as_constant(function: Callable[..., T], *arguments: PyTree) -> T:
+    """`function(*arguments)`. No derivative may reach its loops, even through what a user's function closes over."""
+    if is_numpy(arguments):
+        return function(*arguments)
+    arguments = lax.stop_gradient(arguments)
+    run, closed_over = hoisted(lambda: function(*arguments))
+    return lax.stop_gradient(run(lax.stop_gradient(closed_over)))
 
 
 def without_closures(options: PyTree, residuals: Array) -> PyTree:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo._core.precision import is_untransformed
-from jaxloo._core.tree import is_concrete, is_numpy, namespace
+from jaxloo._core.tree import is_concrete, is_numpy, namespace, stacked, unstacked
 from jaxloo._core.types import Numbers, PyTree, T
 
 
@@ -46,11 +46,11 @@ def take(array: Numbers, rows: Numbers) -> Array:
     return np.concatenate([array, np.zeros_like(array, shape=(1, *array.shape[1:]))]).take(rows, 0, mode="clip")  # type: ignore[return-value]
 
 
-def map_matrices(function: Callable[[Array], T], stack: Array) -> T:
-    """`vmap`, or a loop over a stack in NumPy."""
-    if not is_numpy(stack):
-        return jax.vmap(function)(stack)
-    return jax.tree.map(lambda *parts: np.stack(parts), *map(function, stack))
+def map_members(function: Callable[..., T], *stacks: PyTree, axis: int = 0) -> T:
+    """`vmap`, or a loop over stacks in NumPy. The results are stacked along `axis`."""
+    if not is_numpy(stacks):
+        return jax.vmap(function, out_axes=axis)(*stacks)
+    return stacked([function(*member) for member in unstacked(stacks, len(jax.tree.leaves(stacks)[0]))], axis)
 
 
 def updated(array: Array, index: Any, values: Array | float) -> Array:

@@ -69,10 +69,19 @@ def is_untransformed() -> bool:
     return bool(get_opaque_trace_state() == _UNTRANSFORMED)
 
 
+def _needs_scope(dtype: np.dtype) -> bool:
+    # Scoping is safe only around the outermost transformation.
+    return dtype == np.float64 and not x64() and is_untransformed()
+
+
+def scope_for(dtype: np.dtype) -> contextlib.AbstractContextManager[object]:
+    """x64, if it is needed and safe for data of this type."""
+    return jax.enable_x64(True) if _needs_scope(dtype) else contextlib.nullcontext()
+
+
 def answer(dtype: np.dtype, compute: Callable[[], T]) -> T:
     """Run `compute` on data of this type. The result is JAX's, or NumPy's where JAX would narrow float64."""
-    # Scoping is safe only around the outermost transformation.
-    if dtype == np.float64 and not x64() and is_untransformed():
+    if _needs_scope(dtype):
         with jax.enable_x64(True):
             return jax.tree.map(lambda a: np.array(a)[()], compute())
     return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray | np.generic) else a, compute())

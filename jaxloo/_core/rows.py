@@ -73,12 +73,12 @@ def _split(arrays: PyTree, count: int, axis: int = 0) -> Iterator[PyTree]:
     return map(structure.unflatten, zip(*(np.array_split(leaf, count, axis) for leaf in leaves), strict=True))
 
 
-def sum_rows(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
+def sum_rows(function: Callable[..., T], weights: Array, *arrays: PyTree, width: int | None = None) -> T:
     """Add up `function(weights, *arrays)` over blocks. Rows of weight zero must add nothing."""
-    return _in_blocks(lambda count: _sum_blocks(function, weights, arrays, count), (weights, *arrays))
+    return _in_blocks(lambda count: _sum_blocks(function, weights, arrays, count), (weights, *arrays), width)
 
 
-def _sum_blocks(function: Callable[..., T], weights: Array, arrays: tuple[Array, ...], count: int) -> T:
+def _sum_blocks(function: Callable[..., T], weights: Array, arrays: PyTree, count: int) -> T:
     if count == 1:
         return function(weights, *arrays)
     if is_numpy((weights, arrays)):
@@ -89,7 +89,7 @@ def _sum_blocks(function: Callable[..., T], weights: Array, arrays: tuple[Array,
     @jax.checkpoint
     def step(total: T, first_new: Array) -> tuple[T, None]:
         start = jnp.minimum(first_new, len(weights) - size)
-        w, *blocks = (lax.dynamic_slice_in_dim(a, start, size) for a in (weights, *arrays))
+        w, *blocks = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), (weights, *arrays))
         w = jnp.where(start + jnp.arange(size) >= first_new, w, 0)
         return jax.tree.map(jnp.add, total, function(w, *blocks)), None
 

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, Self, dataclass_transform
 
@@ -74,6 +74,16 @@ def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
         return chosen if condition else otherwise
     xp = namespace((condition, chosen, otherwise))
     return jax.tree.map(lambda a, b: xp.where(condition, a, b), chosen, otherwise)
+
+
+def stacked(trees: Iterable[T], axis: int = 0) -> T:
+    return jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves, axis), *trees)
+
+
+def unstacked(stack: T, count: int) -> list[T]:
+    leaves, structure = jax.tree.flatten(stack)
+    leaves = [leaf if is_numpy(leaf) else jax.numpy.unstack(leaf) for leaf in leaves]
+    return [jax.tree.unflatten(structure, [leaf[position] for leaf in leaves]) for position in range(count)]
 
 
 def shifted(tree: PyTree, change: PyTree) -> PyTree:

@@ -25,6 +25,7 @@ class Folds(Tree):
     spans: tuple[int, ...] = static()  # the longest stretch of `Costs.positions` that each stack covers
     buffer: int = static()
     refits: bool = static(default=True)  # whether to refit a fold that the fit cannot resolve, or to give it NaN
+    exact: bool = static(default=False)  # whether a family goes on from one Newton step to the true refit
 
     def padded(self, rows: int) -> "Folds":
         """For a padded smoother, with every size rounded up. The added rows and folds belong to nothing."""
@@ -61,5 +62,5 @@ class Folds(Tree):
 
 
 def single_rows(n: int) -> Folds:
-    rows = jnp.arange(n, dtype=jnp.int32)
+    rows = np.arange(n, dtype=np.int32)
     return Folds(labels=rows, dropped=(rows[:, None],), owners=(rows,), spans=(1,), buffer=0)

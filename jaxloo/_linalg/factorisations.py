@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -9,7 +10,7 @@ from jax import Array, lax
 from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import while_loop
 from jaxloo._core.precision import eps, full_precision
-from jaxloo._core.tree import namespace
+from jaxloo._core.tree import is_numpy, namespace
 from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import MAX, SUM, diagonal, masked, norms, reduce_together, squares
 from jaxloo._linalg.tolerances import tolerance
@@ -27,6 +28,30 @@ def solve(matrix: Array, right: Array) -> Array:
         lambda _, b: lapack.lu_solve(factors, b),
         lambda _, b: lapack.lu_solve(factors, b, trans=1),
     )
+
+
+def inverted(matrix: Array) -> Array:
+    """Differentiable. A singular matrix gives no finite result."""
+    if not is_numpy(matrix):
+        return solve(matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
+    try:
+        return np.linalg.inv(matrix)  # type: ignore[return-value]
+    except np.linalg.LinAlgError:
+        return matrix * np.nan
+
+
+def log_abs_det(matrix: Array) -> Array:
+    return np.linalg.slogdet(matrix)[1] if is_numpy(matrix) else _log_abs_det(matrix)
+
+
+@jax.custom_jvp
+def _log_abs_det(matrix: Array) -> Array:
+    return jnp.log(abs(diagonal(lapack.lu_factor(matrix)[0]))).sum()
+
+
+@_log_abs_det.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _log_abs_det(*primals), (inverted(*primals).T * tangents[0]).sum()
 
 
 def eliminate(matrix: Array, right: Array) -> Array:

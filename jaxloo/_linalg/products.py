@@ -38,21 +38,30 @@ def _on_host(rows: Array, transform: Callable[[Array], Array], *others: PyTree) 
 
 
 def gram(
-    weights: Array, rows: Array, transform: Callable[[Array], Array] = lambda block: block, signed: bool = False
+    weights: Array, rows: PyTree, transform: Callable[[PyTree], Array] = lambda block: block, signed: bool = False
 ) -> Array:
-    """AᵀWA for A = transform(rows). Weights that may be negative take one more pass."""
+    """AᵀWA for A = transform(rows). Weights that may be negative, or have derivatives, are `signed`."""
     if _on_host(rows, transform, weights):
         return host.gram(weights, rows, transform)
 
     def panels(w: Array, block: Array) -> list[Array]:
         block = transform(block)
         xp = namespace((w, block))
-        a = (xp.sqrt(abs(w))[:, None] * block).T
-        b = a * xp.sign(w)[None] if signed else a
+        a = (block if signed else xp.sqrt(w)[:, None] * block).T
+        b = a * w[None] if signed else a
         # NumPy sees for itself that a product is symmetric.
         return [b[start:stop] @ a[start:].T for start, stop in _spans(len(a))] if xp is jnp else [b @ a.T]
 
     return _symmetric(sum_rows(panels, weights, rows))
+
+
+def quadratic_forms(rows: Array, matrix: Array) -> Array:
+    """diag(rows·matrix·rowsᵀ), from one triangle of a symmetric matrix."""
+    total = 0 * rows[:, 0]
+    for start, stop in _spans(len(matrix)):
+        twice = namespace(matrix).concatenate([2 * matrix[:start, start:stop], matrix[start:stop, start:stop]])
+        total += ((rows[:, :stop] @ twice) * rows[:, start:stop]).sum(axis=1)
+    return total
 
 
 def times(rows: Array, transform: Callable[[Array], Array], *matrices: Array) -> tuple[Array, ...]:

@@ -1,7 +1,6 @@
 """Leverages and df estimated from fixed random vectors. docs/estimated-leverages.md has the reasoning."""
 
 import functools
-from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -24,6 +23,7 @@ from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import divide
 from jaxloo._linalg.factorisations import solve
 from jaxloo._linalg.tolerances import negligible
+from jaxloo._models.glm.model import Generalised
 
 _FLOOR_SHARPNESS = 12  # of the smooth floor on 1 − h, which then moves an estimate at twice the floor by under 1e-6
 _DEFLATION_FADE = 4  # the power with which deflation's share fades, so that it stays near 1 while df is small
@@ -84,11 +84,9 @@ class Probed(Smoother):
     def unpadded(self, parameters: PyTree) -> PyTree:
         return self.whole_solver.unpadded(parameters)
 
-    def probe_error(self, score: Callable[[Smoother], Array]) -> Array:
-        """By the infinitesimal jackknife: each probe's influence is the score's derivative in its share."""
-        m, jacobian = len(self.shares), jax.jacrev if self.one_target else jax.jacfwd
-        influence = jacobian(lambda shares: score(self.replace(shares=shares)))(self.shares)
-        return jnp.sqrt(jnp.sum(influence**2, axis=-1) * m / (m - 1))
+    @property
+    def probe_shares(self) -> Array:
+        return self.shares
 
     def along_axes(self, log_lam: Array) -> Smoother:
         return self.replace(solver=_bare(self.whole_solver.along_axes(log_lam)))
@@ -147,14 +145,23 @@ class ProbedHat(Hat):
     def rss(self) -> Array:
         return self.hat.rss()
 
+    def scale(self) -> Array:
+        return self.hat.scale() if self.solver.costs.cheap_products else super().scale()
+
     def fitted(self) -> Array:
         return self.hat.fitted()
 
     def parameters(self) -> PyTree:
         return self.hat.parameters()
 
-    def shared(self) -> PyTree:
-        return self.hat.shared()
+    def prediction_variances(self, new: PyTree) -> Array:
+        return self.hat.prediction_variances(new)
+
+    def coefficient_covariance(self) -> Array:
+        return self.hat.coefficient_covariance()
+
+    def column_df(self) -> Array:
+        return self.hat.column_df()
 
     def coefficient_weights(self) -> Array | None:
         return self.hat.coefficient_weights()
@@ -236,12 +243,17 @@ def check_probe_memory(solver: Smoother, count: int, width: int = 0) -> None:
     check_memory(f"probes={count}", needed, solver.dtype, "Use fewer; 64 are usually enough.", solver.response.y)
 
 
+def draw_signs(key: Array, weights: Weights, count: int) -> Array:
+    """(n, count). Rows are drawn by a rounded-up count, so a new n seldom compiles a new draw."""
+    n = len(weights.values)
+    bits = namespace(weights).asarray(jax.random.bits(key, (rounded_up(n), count), jnp.uint8))[:n] & 1
+    return 2 * bits.astype(weights.values.dtype) - 1
+
+
 def draw_probes(key: Array, weights: Weights, count: int) -> Array:
-    """Random signs over √w, (n, count). Rows are drawn by a rounded-up count, so a new n seldom compiles a new draw."""
-    xp, n = namespace(weights), len(weights.values)
-    signs = xp.asarray(jax.random.bits(key, (rounded_up(n), count), jnp.uint8))[:n] & 1
-    root_w = xp.sqrt(xp.where(weights.counted, weights.values, np.inf))
-    return (2 * signs.astype(root_w.dtype) - 1) / root_w[:, None]
+    """Random signs over √w."""
+    xp = namespace(weights)
+    return draw_signs(key, weights, count) / xp.sqrt(xp.where(weights.counted, weights.values, np.inf))[:, None]
 
 
 def probed(solver: Smoother, probes: Response) -> Probed:
@@ -282,10 +294,12 @@ def hutchinson(smoother: Smoother, *, key: Array, probes: int = 64) -> Smoother:
         splines, Communications in Statistics - Simulation and Computation 19, 433–450.
     """
     check_smoother(smoother)
-    if isinstance(smoother, Probed):
+    if smoother.probe_shares is not None:
         raise TypeError("smoother already estimates its leverages; pass the exact one.")
     smoother, count = smoother.prepared(), read_probes(key, probes)
     check_probe_memory(smoother, count)
+    if isinstance(smoother, Generalised):
+        return smoother.probed(prepare(draw_signs, key, smoother.weights, count=count))
     small = is_numpy(smoother) and is_concrete(key) and count * len(smoother.response.y) < NUMPY_NUMBERS
     stage = _respond_to_probes if small else _compiled_response
     return probed(smoother, prepare(stage, smoother, key, count=count))

@@ -33,11 +33,11 @@ from jaxloo._linalg.factorisations import Cholesky, cholesky
 from jaxloo._linalg.host import aligned
 from jaxloo._linalg.products import gram
 from jaxloo._linalg.tolerances import negligible
+from jaxloo._models.constructors import ols, penalized, ridge
 from jaxloo._models.dense.hat import ProjectedHat
 from jaxloo._models.dense.linear import Linear
 from jaxloo._models.dense.orthonormal import Centre, orthonormalise
 from jaxloo._models.dense.projected import Projected
-from jaxloo._models.dense.regression import ols, penalized, ridge
 
 _CHUNK_NUMBERS = 2**21  # 16 MB: enough that the work for each chunk outweighs the calls
 _LEAST_ASPECT = 4  # rows for each column of a chunk, so that merging its factor costs less than making it

@@ -47,6 +47,7 @@ class Declaration(NamedTuple):
     check: Callable[[object], None]
     direct: bool
     standard_error: Criterion | None
+    is_likelihood: bool
 
 
 def built_in(
@@ -55,6 +56,7 @@ def built_in(
     check: Callable[[object], None] = check_smoother,
     direct: bool = True,
     standard_error: Criterion | None = None,
+    is_likelihood: bool = False,
 ) -> Callable[[F], F]:
     """Declare that a function of `(smoother, log_lam)` needs the solution at that λ and no other.
 
@@ -64,6 +66,7 @@ def built_in(
         check: raises unless the smoother is of a kind that it serves.
         direct: as for `Model.prepared`.
         standard_error: the function that gives its standard error, if there is one.
+        is_likelihood: whether it can compare the values of a family's parameter.
     """
 
     def declare(function: F) -> F:
@@ -74,7 +77,9 @@ def built_in(
                 smoother = offer.surrogate
             return function(smoother, log_lam, *options, **keywords)
 
-        vars(declared)["declaration"] = Declaration(declared, of_solution, read_options, check, direct, standard_error)
+        vars(declared)["declaration"] = Declaration(
+            declared, of_solution, read_options, check, direct, standard_error, is_likelihood
+        )
         return cast(F, declared)
 
     return declare

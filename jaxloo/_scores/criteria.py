@@ -1,16 +1,21 @@
 """Leverages and cross-validation scores, for any smoother."""
 
+from typing import NamedTuple
+
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
 from jaxloo._contract.model import Model, Solution, check_model
 from jaxloo._contract.smoother import Hat, Loss, Smoother
-from jaxloo._core.tree import is_concrete
+from jaxloo._core.rows import weighted_total
+from jaxloo._core.tree import is_concrete, namespace
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.arrays import read_numbers
+from jaxloo._inputs.folds import Folds, single_rows
+from jaxloo._inputs.options import check_flag
 from jaxloo._linalg.arithmetic import divide, squares
-from jaxloo._scores.built_in import built_in
+from jaxloo._scores.built_in import Criterion, built_in
 from jaxloo._scores.dispatch import evaluate, evaluate_checked, own_rows
 
 
@@ -63,20 +68,18 @@ def df(smoother: Model, log_lam: ArrayLike = None) -> Array:
 
 def _loo_residuals(smoother: Smoother, hat: Hat, _: None) -> Array:
     r, undefined = hat.loo_residuals()
-    return smoother.shaped(with_uncounted_rows(hat, hat.xp.where(undefined[:, None], np.nan, r)))
+    return smoother.shaped(hat.with_uncounted_rows(nan_in_rows(r, undefined)))
 
 
-def with_uncounted_rows(solution: Solution, errors: Array) -> Array:
-    """Put the prediction error in rows of weight zero."""
-    if solution.response.missing is None:
-        return errors
-    unseen = solution.xp.where(solution.response.missing, np.nan, solution.response.y - solution.fitted())
-    return solution.xp.where(solution.weights.counted[:, None], errors, unseen)
+def nan_in_rows(array: Array, rows: Array) -> Array:
+    return namespace(array).where(rows.reshape(-1, *[1] * (array.ndim - 1)), np.nan, array)
 
 
 @built_in(_loo_residuals)
 def loo_residuals(smoother: Smoother, log_lam: ArrayLike = None) -> Array:
     """Each row's error when the model is refitted without it: rᵢ = eᵢ/(1 − hᵢ), in y's units.
+
+    Under a family it is y less `loo_predictions`.
 
     Args:
         smoother, log_lam: as for `loo`.
@@ -91,28 +94,75 @@ def loo_residuals(smoother: Smoother, log_lam: ArrayLike = None) -> Array:
     return evaluate(_loo_residuals, smoother, log_lam, direct=True, trim=own_rows)
 
 
+def _loo_predictions(smoother: Smoother, hat: Hat, on_link: Array) -> Array:
+    link, undefined = hat.loo_link()
+    link = nan_in_rows(link, undefined if smoother.incomplete is None else undefined | smoother.incomplete)
+    return smoother.shaped(hat.xp.where(on_link, link, hat.mean(link)))
+
+
+def read_scale(smoother: Model | None, scale: str = "mean") -> np.bool_:
+    """Whether it is the link's."""
+    if scale not in ("mean", "link"):
+        raise ValueError(f"scale must be 'mean' or 'link', but is {scale!r}.")
+    return np.bool_(scale == "link")
+
+
+@built_in(_loo_predictions, read_scale)
+def loo_predictions(smoother: Smoother, log_lam: ArrayLike = None, scale: str = "mean") -> Array:
+    """Each row's prediction when the model is refitted without it.
+
+    Under a family that is one Newton step from the full fit, η̃ᵢ = ηᵢ + wᵢgᵢqᵢ/(1 − hᵢ), where g = ½∂d/∂η and
+    qᵢ = xᵢᵀ(XᵀWCX + ΣλS)⁻¹xᵢ. For the Gaussian family the step is exact.
+
+    Args:
+        smoother, log_lam: as for `loo`.
+        scale: "mean", or "link" for η̃.
+
+    Returns:
+        An array shaped like y, or (n, classes). It is NaN where hᵢ = 1.
+
+    >>> import jaxloo as jl
+    >>> print(jl.loo_predictions(jl.ols([[-1], [0], [1]], [1, 0, 1])).round(6))
+    [-1.  1. -1.]
+    """
+    return evaluate(_loo_predictions, smoother, log_lam, read_scale(smoother, scale), direct=True, trim=own_rows)
+
+
 def read_loss(smoother: Smoother, loss: Loss | None = None) -> Loss | None:
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the residuals, such as jnp.abs, but is {loss!r}.")
     return loss if loss is None or isinstance(loss, Partial) else Partial(loss)
 
 
-def _loo_error(smoother: Smoother, hat: Hat, loss: Loss | None) -> Array:
-    (losses, undefined), w = hat.loo_losses(loss), smoother.weights
+class LooOptions(NamedTuple):
+    loss: Loss | None
+    rows: Folds | None  # each alone, if they are to be refitted
+
+
+def _read_loo(smoother: Smoother, loss: Loss | None = None, exact: bool = False) -> LooOptions:
+    refits = check_flag("exact", exact) and smoother.family is not None
+    rows = single_rows(len(smoother.response.y)).replace(exact=True) if refits else None
+    return LooOptions(read_loss(smoother, loss), rows)
+
+
+def _loo_error(smoother: Smoother, hat: Hat, options: LooOptions) -> Array:
+    (loss, rows), w = options, smoother.weights
+    losses, undefined = hat.loo_losses(loss) if rows is None else hat.fold_losses(rows, loss)
+    undefined &= w.counted
     shares = w.values / w.total
     deviations = shares[:, None] * (losses - (shares @ losses)[None])
     error = hat.xp.sqrt(squares(deviations, 0) * w.count / (w.count - 1))
     return smoother.shaped(hat.xp.where(hat.xp.any(undefined), np.inf, error))
 
 
-@built_in(_loo_error, read_loss)
-def loo_error(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None = None) -> Array:
+@built_in(_loo_error, _read_loo)
+def loo_error(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None = None, exact: bool = False) -> Array:
     """The standard error of `loo`, with the rows' losses ℓᵢ taken to be independent.
 
     Its square is n/(n − 1) · Σ(wᵢ/Σw)²(ℓᵢ − LOO)².
 
     Args:
-        smoother, log_lam, loss: as for `loo`.
+        smoother, log_lam, loss, exact: as for `loo`.
 
     Returns:
         One number for each target.
@@ -121,21 +171,35 @@ def loo_error(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None =
     >>> round(float(jl.loo_error(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
     1.0
     """
-    return evaluate(_loo_error, smoother, log_lam, read_loss(smoother, loss), direct=True)
+    return evaluate(_loo_error, smoother, log_lam, _read_loo(smoother, loss, exact), direct=True)
 
 
-def _loo(smoother: Smoother, hat: Hat, loss: Loss | None) -> Array:
-    return smoother.shaped(hat.loo_total(loss) / smoother.weights.total)
+def mean_over_folds(smoother: Smoother, hat: Hat, options: tuple[Loss | None, Folds]) -> Array:
+    (loss, folds), w = options, smoother.weights
+    losses, undefined = hat.fold_losses(folds, loss)
+    return smoother.shaped(
+        hat.xp.where((undefined & w.counted).any(), np.inf, weighted_total(w.values, losses) / w.total)
+    )
 
 
-@built_in(_loo, read_loss, standard_error=loo_error)
-def loo(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None = None) -> Array:
+def _loo(smoother: Smoother, hat: Hat, options: LooOptions) -> Array:
+    if options.rows is not None:
+        return mean_over_folds(smoother, hat, (options.loss, options.rows))
+    return smoother.shaped(hat.loo_total(options.loss) / smoother.weights.total)
+
+
+@built_in(_loo, _read_loo, standard_error=loo_error)
+def loo(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None = None, exact: bool = False) -> Array:
     """The leave-one-out score Σwr²/Σw with rᵢ = eᵢ/(1 − hᵢ), from one fit.
+
+    Under a family it is the mean deviance Σw·d(y, η̃)/Σw, with η̃ as in `loo_predictions`.
 
     Args:
         smoother: from a constructor such as `ridge`.
         log_lam: the natural log of λ: one number, one for each penalty, or those for each target. `ols` takes none.
         loss: replaces the square. It maps residuals to losses, as `jnp.abs` and `optax.huber_loss` do.
+            Under a family it replaces the deviance, and is given y − μ.
+        exact: under a family, go on from one Newton step to the true refit without each row.
 
     Returns:
         One score for each target. It is +inf if some row has leverage 1.
@@ -147,23 +211,20 @@ def loo(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None = None)
     >>> round(float(jl.loo(jl.ols([[-1], [0], [1]], [1, 0, 1]))), 6)
     3.0
     """
-    return evaluate(_loo, smoother, log_lam, read_loss(smoother, loss), direct=True)
+    return evaluate(_loo, smoother, log_lam, _read_loo(smoother, loss, exact), direct=True)
 
 
 def _reml(smoother: Smoother, hat: Hat, _: None) -> Array:
-    w, (log_determinant, contrasts) = smoother.weights, hat.log_determinant()
-    variance = hat.penalised_rss() / contrasts
-    log_weights = hat.xp.sum(hat.xp.log(hat.xp.where(w.counted, w.values, 1)))
-    score = (contrasts * (1 + hat.xp.log(2 * np.pi * variance)) - log_determinant - log_weights) / 2
-    return smoother.shaped(hat.xp.where((log_determinant == -np.inf) | (contrasts <= 0), np.inf, score))
+    return smoother.shaped(hat.reml())
 
 
-@built_in(_reml, direct=False)
+@built_in(_reml, direct=False, is_likelihood=True)
 def reml(smoother: Smoother, log_lam: ArrayLike = None) -> Array:
     """Minus the restricted log likelihood of the Gaussian model, with σ² profiled out.
 
     It is ½[m·(1 + log 2πσ²) − log det₊(I − H) − Σ log w], where σ² = yᵀW(I − H)y/m and m is n less the
     unpenalised dimension. That is mgcv's REML score up to a constant. It undersmooths less often than GCV.
+    Under a family it is Laplace's approximation, as in mgcv, with any unknown scale profiled out.
 
     Args:
         smoother, log_lam: as for `loo`. The smoother must be exact, and minimise a penalised sum of squares.
@@ -196,7 +257,7 @@ def _gcv(smoother: Smoother, hat: Hat, gamma: Array) -> Array:
 
 @built_in(_gcv, _read_gamma)
 def gcv(smoother: Smoother, log_lam: ArrayLike = None, gamma: ArrayLike = 1.0) -> Array:
-    """Generalised cross-validation, (Σwe²/Σw)/(1 − γ·df/n)².
+    """Generalised cross-validation, (Σwe²/Σw)/(1 − γ·df/n)². Under a family the deviance takes the place of e².
 
     Args:
         smoother, log_lam: as for `loo`.
@@ -213,3 +274,7 @@ def gcv(smoother: Smoother, log_lam: ArrayLike = None, gamma: ArrayLike = 1.0) -
     2.0
     """
     return evaluate(_gcv, smoother, log_lam, _read_gamma(smoother, gamma), direct=True)
+
+
+def default_criterion(smoother: Model) -> Criterion:
+    return gcv if smoother.family is None else loo if smoother.family.free_range is None else reml

@@ -19,7 +19,7 @@ from jaxloo._core.platforms import on_cpus
 from jaxloo._core.precision import answer, is_untransformed, narrowed
 from jaxloo._core.rows import BLOCK_NUMBERS
 from jaxloo._core.small import NUMPY_NUMBERS, as_numpy, as_small, in_numpy_if_small, rounded_up
-from jaxloo._core.tree import is_concrete, namespace
+from jaxloo._core.tree import is_concrete, is_numpy, namespace, stacked
 from jaxloo._core.types import ArrayLike, Numbers, PyTree, T
 from jaxloo._inputs import read_numbers
 from jaxloo._inputs.folds import Folds
@@ -61,18 +61,21 @@ def evaluate(
     options: PyTree = None,
     direct: bool = False,
     trim: Callable[[PyTree, Model], PyTree] | None = None,
+    pad: bool = True,
 ) -> PyTree:
     """Call `function(smoother, solution, options)` at the user's log λ, as a public function.
 
     Args:
         direct: as for `Model.prepared`.
         trim: cuts the padding from results in NumPy, given the smoother without it. A score needs none.
+        pad: whether the options would suit a padded smoother.
     """
     log_lam = read_log_lam(smoother, log_lam)
     smoother = smoother.prepared(log_lam, direct and log_lam.ndim == 1)
-    if log_lam.ndim == 1 and is_concrete(log_lam) and (both := in_numpy(smoother, options)) is not None:
+    unbatched = log_lam.ndim == 1 or smoother.family is not None or not pad
+    if unbatched and is_concrete(log_lam) and (both := in_numpy(smoother, options)) is not None:
         return answer(smoother.dtype, lambda: evaluate_in_numpy(function, both[0], log_lam, both[1]))
-    padded, options = with_padding(smoother, options, log_lam)
+    padded, options = with_padding(smoother, options, log_lam) if pad else (smoother, options)
 
     def compute() -> PyTree:
         results = evaluate_checked(function, padded, log_lam, options)
@@ -89,7 +92,18 @@ def in_numpy(smoother: M, options: PyTree) -> tuple[M, PyTree] | None:
 
 @np.errstate(all="ignore")
 def evaluate_in_numpy(function: Function, smoother: Model, log_lam: Array, options: PyTree) -> PyTree:
-    return _if_valid(function(smoother, smoother.at(log_lam), options), smoother, log_lam)
+    if (log_lam := _for_each_target(smoother, log_lam)).ndim == 1:
+        return _if_valid(function(smoother, smoother.at(log_lam), options), smoother, log_lam)
+    return stacked(
+        [evaluate_in_numpy(function, only_target(smoother, j), x, options) for j, x in enumerate(log_lam)], -1
+    )
+
+
+def _for_each_target(smoother: Model, log_lam: Array) -> Array:
+    """Under a family, each target has a fit of its own even if they share λ."""
+    if smoother.family is None or smoother.one_target:
+        return log_lam
+    return namespace(log_lam).broadcast_to(log_lam, (smoother.response.y.shape[1], log_lam.shape[-1]))
 
 
 def _if_valid(results: PyTree, smoother: Model, log_lam: Array) -> PyTree:
@@ -127,7 +141,7 @@ def with_padding(smoother: M, options: PyTree, others: PyTree = None) -> tuple[M
 def evaluate_checked(function: Function, smoother: Model, log_lam: Array, options: PyTree) -> PyTree:
     """The same for a prepared smoother, and a log λ as `read_log_lam` gives it."""
     smoother, options = narrowed((smoother, options))
-    log_lam = log_lam.astype(smoother.dtype)
+    log_lam = _for_each_target(smoother, log_lam.astype(smoother.dtype))
 
     def of_log_lam(smoother: Model, log_lam: Array, options: PyTree) -> PyTree:
         return function(smoother, smoother.at(log_lam), options)
@@ -141,13 +155,14 @@ def evaluate_checked(function: Function, smoother: Model, log_lam: Array, option
     return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), results)
 
 
-def only_target(smoother: M, target: Array) -> M:
+def only_target(smoother: M, target: Array | int) -> M:
     """The smoother of one target, which shares the factorisation."""
-    return smoother.replace(response=_column(in_numpy_if_small(smoother.response), target), one_target=True)
+    response = in_numpy_if_small(smoother.response) if is_numpy(target) else smoother.response
+    return smoother.replace(response=_column(response, target), one_target=True)
 
 
 @numpy_or_jit()
-def _column(response: Response, target: Array) -> Response:
+def _column(response: Response, target: Array | int) -> Response:
     return jax.tree.map(lambda a: a[..., target, None], response)
 
 

@@ -1,12 +1,14 @@
 """The model at one λ."""
 
-import numpy as np
-
 from jaxloo._contract.model import Model, Solution
-from jaxloo._contract.predictor import Fit
+from jaxloo._core.precision import is_untransformed, scope_for
+from jaxloo._core.tree import fetched, is_concrete
 from jaxloo._core.types import ArrayLike, PyTree
-from jaxloo._scores.criteria import with_uncounted_rows
-from jaxloo._scores.dispatch import evaluate, own_rows
+from jaxloo._models.additive.model import AdditivePredictor
+from jaxloo._scores.additive_fit import AdditiveFit
+from jaxloo._scores.criteria import nan_in_rows
+from jaxloo._scores.dispatch import evaluate, own_rows, read_log_lam
+from jaxloo._scores.fit import Fit, source_of
 
 
 def fit(smoother: Model, log_lam: ArrayLike = None) -> Fit:
@@ -23,21 +25,36 @@ def fit(smoother: Model, log_lam: ArrayLike = None) -> Fit:
     >>> print(line.coef.round(6), line.predict([[3]]).round(6))
     [2.] [7.]
     """
-    results = evaluate(_fit, smoother, log_lam, direct=True, trim=_trimmed)
-    predictor = smoother.predictor()
-    return (predictor.fit_type or Fit)(**results, predictor=predictor, one_target=smoother.one_target)
+    checked = read_log_lam(smoother, log_lam)
+    smoother = smoother.prepared(checked, direct=checked.ndim == 1)
+    if is_untransformed() and is_concrete(checked):
+        with scope_for(smoother.dtype):
+            smoother = smoother.near(checked)
+    results, predictor = evaluate(_fit, smoother, log_lam, direct=True, trim=_trimmed), smoother.predictor()
+    has_classes = smoother.family is not None and smoother.family.has_classes
+    return (AdditiveFit if isinstance(predictor, AdditivePredictor) else Fit)(
+        **results,
+        family=smoother.shaped(fetched(smoother.family)),
+        predictor=predictor,
+        source=source_of(smoother if predictor.has_errors else None, smoother.user_shape(checked)),
+        one_target=smoother.one_target and not has_classes,
+        has_offset=smoother.response.offset is not None,
+    )
+
+
+_BY_ROW = ("fitted", "residuals", "family_link")
 
 
 def _trimmed(results: dict[str, PyTree], model: Model) -> dict[str, PyTree]:
-    by_row = own_rows({name: results[name] for name in ("fitted", "residuals")}, model)
+    by_row = own_rows({name: results[name] for name in _BY_ROW}, model)
     return {**results, **by_row, "parameters": model.unpadded(results["parameters"])}
 
 
 def _fit(smoother: Model, solution: Solution, _: None) -> dict[str, PyTree]:
-    fitted, residuals = (
-        (solution.fitted(), with_uncounted_rows(solution, solution.residuals())) if solution.has_rows else (None, None)
-    )
-    if fitted is not None and smoother.incomplete is not None:
-        fitted = solution.xp.where(smoother.incomplete[:, None], np.nan, fitted)
-    by_target = {"fitted": fitted, "residuals": residuals, "parameters": solution.parameters()}
-    return {**smoother.shaped(by_target), "df": solution.df(), "shared": solution.shared()}
+    by_row = dict.fromkeys(_BY_ROW)
+    if solution.has_rows:
+        link = solution.link() if smoother.incomplete is None else nan_in_rows(solution.link(), smoother.incomplete)
+        residuals = solution.with_uncounted_rows(solution.residuals())
+        by_row = {"fitted": solution.mean(link), "residuals": residuals, "family_link": smoother.family and link}
+    by_target = {**by_row, "parameters": solution.parameters(), "scale": solution.scale()}
+    return {**smoother.shaped(by_target), "df": solution.df()}

@@ -2,22 +2,20 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxloo._contract.smoother import Hat, Loss, Smoother
+from jaxloo._contract.smoother import Loss, Smoother
 from jaxloo._core.grouping import padded_groups
-from jaxloo._core.rows import weighted_total
 from jaxloo._core.tree import is_concrete
 from jaxloo._core.types import ArrayLike
 from jaxloo._inputs.folds import Folds
 from jaxloo._inputs.frames import check_index
 from jaxloo._inputs.labels import read_labels
 from jaxloo._inputs.limits import check_memory
-from jaxloo._inputs.options import check_count
+from jaxloo._inputs.options import check_count, check_flag
 from jaxloo._scores.built_in import built_in
-from jaxloo._scores.criteria import read_loss
+from jaxloo._scores.criteria import mean_over_folds, read_loss
 from jaxloo._scores.dispatch import evaluate
 
 
@@ -43,21 +41,22 @@ def read_folds(smoother: Smoother, folds: ArrayLike, buffer: int) -> Folds:
 
 
 def _read_options(
-    smoother: Smoother, folds: ArrayLike = None, buffer: int = 0, loss: Loss | None = None
-) -> tuple[Folds, Loss | None]:
+    smoother: Smoother, folds: ArrayLike = None, buffer: int = 0, loss: Loss | None = None, exact: bool = False
+) -> tuple[Loss | None, Folds]:
     if folds is None:
         raise TypeError("fold_cv needs folds: a label for each row.")
-    return read_folds(smoother, folds, buffer), read_loss(smoother, loss)
+    exact = check_flag("exact", exact) and smoother.family is not None
+    return read_loss(smoother, loss), read_folds(smoother, folds, buffer).replace(exact=exact)
 
 
-def _options_for_any_lam(smoother: Smoother, **keywords: Any) -> tuple[Folds, Loss | None]:
-    folds, loss = _read_options(smoother, **keywords)
+def _options_for_any_lam(smoother: Smoother, **keywords: Any) -> tuple[Loss | None, Folds]:
+    loss, folds = _read_options(smoother, **keywords)
     if _may_spare_refits(smoother, folds):
         # A fold is hardest to resolve at the least λ.
         least = None if smoother.penalty_shape is None else np.max(np.asarray(smoother.prepared().log_lam_floor()))
-        score = evaluate(_fold_cv, smoother, least, (folds.replace(refits=False), None))
+        score = evaluate(mean_over_folds, smoother, least, (None, folds.replace(refits=False)))
         folds = folds.replace(refits=not (is_concrete(score) and np.isfinite(np.asarray(score)).all()))
-    return folds, loss
+    return loss, folds
 
 
 def _may_spare_refits(smoother: Smoother, folds: Folds) -> bool:
@@ -65,21 +64,21 @@ def _may_spare_refits(smoother: Smoother, folds: Folds) -> bool:
     return smoother.costs.refits_folds and is_concrete((smoother.valid, folds))
 
 
-def _fold_cv(smoother: Smoother, hat: Hat, options: tuple[Folds, Loss | None]) -> Array:
-    (folds, loss), w = options, smoother.weights
-    errors, undefined = hat.fold_residuals(folds)
-    score = weighted_total(w.values, (loss or jnp.square)(errors)) / w.total
-    return smoother.shaped(jnp.where(jnp.any(undefined & w.counted), jnp.inf, score))
-
-
-@built_in(_fold_cv, _options_for_any_lam, direct=False)
+@built_in(mean_over_folds, _options_for_any_lam, direct=False)
 def fold_cv(
-    smoother: Smoother, log_lam: ArrayLike = None, folds: ArrayLike = None, buffer: int = 0, loss: Loss | None = None
+    smoother: Smoother,
+    log_lam: ArrayLike = None,
+    folds: ArrayLike = None,
+    buffer: int = 0,
+    loss: Loss | None = None,
+    exact: bool = False,
 ) -> Array:
     """Σwr²/Σw for the errors r of refitting without each fold D. They are exact, and solve (I − H)_DD·r = e_D.
 
+    Under a family it is the mean deviance, after one Newton step towards each refit.
+
     Args:
-        smoother, log_lam, loss: as for `loo`.
+        smoother, log_lam, loss, exact: as for `loo`.
         folds: a label for each row, of any sortable type. Folds may differ in size.
         buffer: also leave out, but do not score, this many rows before and after each row of a fold.
             With `folds=np.arange(n)`, that is leave-one-out for a time series with correlated noise.
@@ -91,12 +90,12 @@ def fold_cv(
     >>> round(float(jl.fold_cv(jl.ols([[0], [1], [2], [3]], [0, 1, 2, 4]), folds=["a", "a", "b", "b"])), 6)
     1.5
     """
-    folds, loss = _read_options(smoother, folds, buffer, loss)
+    loss, folds = _read_options(smoother, folds, buffer, loss, exact)
     if _may_spare_refits(smoother, folds) and is_concrete(log_lam):
-        score = evaluate(_fold_cv, smoother, log_lam, (folds.replace(refits=False), loss))
+        score = evaluate(mean_over_folds, smoother, log_lam, (loss, folds.replace(refits=False)))
         if is_concrete(score) and not np.isnan(np.asarray(score)).any():
             return score
-    return evaluate(_fold_cv, smoother, log_lam, (folds, loss))
+    return evaluate(mean_over_folds, smoother, log_lam, (loss, folds))
 
 
 def _with_buffer(labels: np.ndarray, buffer: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,12 +1,10 @@
 """How much each row moves the fit."""
 
-import numpy as np
 from jax import Array
 
 from jaxloo._contract.smoother import Hat, Smoother, check_smoother
 from jaxloo._core.tree import Tree
 from jaxloo._core.types import ArrayLike
-from jaxloo._linalg.arithmetic import squares
 from jaxloo._scores.dispatch import evaluate, own_rows
 
 
@@ -56,21 +54,5 @@ def influence(smoother: Smoother, log_lam: ArrayLike = None) -> Influence:
 
 
 def _influence(smoother: Smoother, hat: Hat, _: None) -> Influence:
-    xp, counted, rss = hat.xp, smoother.weights.counted, hat.rss()[None]
-    w, h, complement = (
-        xp.where(counted, a, 1)[:, None] for a in (hat.weights.values, hat.leverages(), hat.complements())
-    )
-    r, undefined = hat.loo_residuals()
-    r = xp.where(undefined[:, None], np.nan, xp.where(counted[:, None], xp.sqrt(w) * r, 0))
-    sigma_without = xp.sqrt((rss - complement * r**2) / (hat.residual_df() - 1))
-    Z, changes = hat.coefficient_weights(), None
-    if Z is not None:
-        Z = xp.where(counted[:, None], xp.sqrt(w) * Z, 0)
-        changes = (Z / xp.sqrt(squares(Z, 0))[None])[:, :, None] * (r / sigma_without)[:, None]
-    by_target = {
-        "studentized": r * xp.sqrt(complement) / sigma_without,
-        "cooks_distance": r**2 * h * hat.residual_df() / (hat.df() * rss),
-        "dffits": r * xp.sqrt(h) / sigma_without,
-        "coefficient_changes": changes,
-    }
-    return Influence(leverage=xp.where(counted, h[:, 0], 0), **smoother.shaped(by_target))
+    leverage = hat.xp.where(smoother.weights.counted, hat.leverages(), 0)
+    return Influence(leverage=leverage, **smoother.shaped(hat.deletion()._asdict()))

@@ -9,13 +9,12 @@ from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial, PyTreeDef
 
 from jaxloo._contract.model import Model, Solution
-from jaxloo._core.tree import Tree, is_concrete, static
+from jaxloo._core.tree import Tree, is_concrete, namespace, static
 from jaxloo._core.types import ArrayLike, Numbers, PyTree
 from jaxloo._inputs.folds import Folds
 from jaxloo._scores.built_in import Criterion, declaration_of, offering
@@ -57,6 +56,10 @@ class Objective(Tree):
         """The score and df as a function of one log λ that compiles nothing, if there is one."""
         return None
 
+    def guarded(self) -> "Objective":
+        """The score that a search should see, which is raised where `Solution.distrust` says."""
+        return self
+
     @property
     def has_natural_zero(self) -> bool:
         """Whether the score is known to have no large offset."""
@@ -77,9 +80,9 @@ class Objective(Tree):
 
 
 def _checked(score: Array, smoother: Model) -> Array:
-    if jnp.shape(score) not in [(), smoother.response.y.shape[1:]]:
-        raise ValueError(f"criterion must give one score, or one a target, but gave shape {jnp.shape(score)}.")
-    return jnp.asarray(score).astype(smoother.dtype)
+    if np.shape(score) not in [(), smoother.response.y.shape[1:]]:
+        raise ValueError(f"criterion must give one score, or one a target, but gave shape {np.shape(score)}.")
+    return namespace(score).asarray(score).astype(smoother.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,10 +95,19 @@ class _WithDf:
         return self.of_solution(smoother, solution, options), solution.df()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Guarded:
+    of_solution: Function
+
+    def __call__(self, smoother: Model, solution: Solution, options: PyTree) -> Array:
+        return self.of_solution(smoother, solution, options) * (1 + solution.distrust())
+
+
 class BuiltIn(Objective):
     options: PyTree
     of_solution: Function = static()
     direct: bool = static()  # as for `Model.prepared`
+    is_likelihood: bool = static()
 
     built_in: ClassVar[bool] = True
 
@@ -109,8 +121,17 @@ class BuiltIn(Objective):
         return smoother.prepared(log_lam, self.direct)  # type: ignore[return-value]
 
     def in_numpy(self, smoother: Model) -> Callable[[Array], tuple[Array, Array]] | None:
-        both = in_numpy(smoother, self.options)
-        return both and functools.partial(evaluate_in_numpy, _WithDf(self.of_solution), both[0], options=both[1])
+        if (both := in_numpy(smoother, self.options)) is None:
+            return None
+
+        def scored(log_lam: Array) -> tuple[Array, Array]:
+            score, df = evaluate_in_numpy(_WithDf(self.of_solution), both[0], log_lam, both[1])
+            return _checked(score, smoother), df
+
+        return scored
+
+    def guarded(self) -> Objective:
+        return self if self.is_likelihood else self.replace(of_solution=_Guarded(self.of_solution))
 
     @property
     def folds(self) -> PyTree:
@@ -138,6 +159,7 @@ class Custom(Objective):
     criterion: Criterion = static()
 
     built_in: ClassVar[bool] = False
+    is_likelihood: ClassVar[bool] = True  # as far as anyone can tell
 
     @property
     def keywords(self) -> Keywords:
@@ -165,7 +187,12 @@ def read_objective(smoother: Model, criterion: Criterion, keywords: Keywords) ->
         if keywords and (unknown := set(keywords) - set(inspect.signature(criterion).parameters)):
             raise TypeError(f"{criterion.__name__} takes no keyword {', '.join(sorted(unknown))}.")
         options = declaration.read_options(smoother, **keywords)
-        return BuiltIn(options=options, of_solution=declaration.of_solution, direct=declaration.direct)
+        return BuiltIn(
+            options=options,
+            of_solution=declaration.of_solution,
+            direct=declaration.direct,
+            is_likelihood=declaration.is_likelihood,
+        )
     if "folds" in keywords and is_concrete(keywords["folds"]):
         keywords["folds"] = _labels(keywords["folds"])  # they set shapes
     leaves, structure = jax.tree.flatten(keywords)

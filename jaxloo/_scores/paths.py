@@ -11,7 +11,7 @@ from jaxloo._core.precision import answer, narrowed
 from jaxloo._core.tree import Tree, is_concrete, namespace
 from jaxloo._core.types import ArrayLike
 from jaxloo._scores.built_in import Criterion
-from jaxloo._scores.criteria import df_at, gcv, loo, loo_error
+from jaxloo._scores.criteria import default_criterion, df_at, loo, loo_error
 from jaxloo._scores.dispatch import map_grid, read_log_lam
 from jaxloo._scores.objective import Objective, padded_pair, read_objective
 from jaxloo._scores.ranges import check_penalised
@@ -25,13 +25,14 @@ class Path(Tree):
     df: Array
 
 
-def path(smoother: Model, log_lams: ArrayLike, criterion: Criterion = gcv, **keywords: Any) -> Path:
+def path(smoother: Model, log_lams: ArrayLike, criterion: Criterion | None = None, **keywords: Any) -> Path:
     """Evaluate a criterion along a grid, in bounded memory, with one factorisation where that serves all λ.
 
     Args:
         smoother: one with a penalty.
         log_lams: values of log λ, along a leading axis.
-        criterion: any function `(smoother, log_lam) -> score`. Further keywords are passed on to it.
+        criterion: any function `(smoother, log_lam) -> score`, by default that of `tune`.
+            Further keywords are passed on to it.
 
     Returns:
         A `Path`.
@@ -42,7 +43,7 @@ def path(smoother: Model, log_lams: ArrayLike, criterion: Criterion = gcv, **key
     """
     check_penalised(smoother, "path")
     log_lams = read_log_lam(smoother, log_lams, "log_lams", grid=True)
-    objective = read_objective(smoother, criterion, keywords)
+    objective = read_objective(smoother, criterion or default_criterion(smoother), keywords)
     smoother = smoother.prepared(log_lams if objective.built_in else None)  # a user's criterion may look at any λ
     smoother, objective = padded_pair(smoother, objective, log_lams)
     return answer(smoother.dtype, lambda: _path(smoother, log_lams, objective))

@@ -13,11 +13,11 @@ from jax.flatten_util import ravel_pytree
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import jit
 from jaxloo._core.precision import answer, cast, is_untransformed, narrowed
-from jaxloo._core.tree import is_numpy, namespace, static
+from jaxloo._core.tree import namespace, static
 from jaxloo._core.types import ArrayLike, Numbers, PyTree
 from jaxloo._inputs.arrays import read_numbers
 from jaxloo._scores.built_in import Criterion
-from jaxloo._scores.criteria import gcv
+from jaxloo._scores.criteria import default_criterion
 from jaxloo._scores.dispatch import read_log_lam
 from jaxloo._scores.objective import Objective, criterion_name, read_objective
 from jaxloo._scores.ranges import check_penalised, ranges_of
@@ -25,9 +25,9 @@ from jaxloo._tuning.descent import Settings, descend, not_started
 from jaxloo._tuning.newton import Newton
 from jaxloo._tuning.optimizers import LEVEL_SLOPE, read_optimizer
 from jaxloo._tuning.result import Fields, Tuned, report
-from jaxloo._tuning.search import Search, off_plateaus
+from jaxloo._tuning.search import off_plateaus, search_for
 from jaxloo._tuning.surface import Surface, mean_score
-from jaxloo._tuning.tune import minimise, minimise_as_constant, reading_settings
+from jaxloo._tuning.tune import minimise_as_constant, reading_settings
 
 Build = Callable[[PyTree], Smoother]
 
@@ -60,7 +60,7 @@ class _Joint(Surface):
 def tune_jointly(
     build: Build,
     params: PyTree,
-    criterion: Criterion = gcv,
+    criterion: Criterion | None = None,
     *,
     optimizer: optax.GradientTransformation | None = None,
     init: ArrayLike = None,
@@ -93,7 +93,7 @@ def tune_jointly(
     params = jax.tree.map(_read_parameter, params)
     smoother = build(params)
     check_penalised(smoother, "tune_jointly")
-    smoother = smoother.prepared()
+    smoother, criterion = smoother.prepared(), criterion or default_criterion(smoother)
     objective = read_objective(smoother, criterion, keywords)
     init = None if init is None else read_log_lam(smoother, init, "init")
     if np.ndim(init) == 2:
@@ -117,17 +117,16 @@ def _descend(
     ranges, k, params = ranges_of(smoother), smoother.penalty_count, cast(params, smoother.dtype)
     xp, (low, high) = namespace(ranges), ranges.box
     if init is None:
-        search = Search(
-            mean_score(smoother, objective), ranges, settings.replace(method=Newton(), history=False, bar=None)
-        )
-        descent = (minimise if is_numpy(ranges) else minimise_as_constant)(search, None)
+        search = search_for(smoother, objective, ranges, settings.replace(method=Newton(), history=False, bar=None))
+        descent = minimise_as_constant(search, None)
         init = off_plateaus(descent.best.x, ranges.box)  # on one, λ would stay put while the parameters change
 
     flat = xp.concatenate([low[:0], *(xp.ravel(leaf) for leaf in jax.tree.leaves(params))])
     unbounded = xp.full_like(flat, np.inf)
     box = xp.concatenate([low - _ROOM, -unbounded]), xp.concatenate([high + _ROOM, unbounded])
     start = xp.clip(xp.concatenate([init.astype(low.dtype), flat]), *box)
-    joint = _Joint(objective=objective, like=jax.device_put(params), build=build, penalty_count=k)
+    guarded = objective if smoother.family is None else objective.guarded()
+    joint = _Joint(objective=guarded, like=jax.device_put(params), build=build, penalty_count=k)
     descent = descend(joint, start, box, settings, not_started(start, settings))
 
     params = _params(joint, descent.best.x)
@@ -137,7 +136,7 @@ def _descend(
         history=descent.history and descent.history._replace(log_lam=descent.history.log_lam[:, :k]),
         plateau=descent.plateau[:k],
     )
-    fields = report(mean_score(smoother, objective), descent, ranges_of(smoother), implicit=False)
+    fields = report(mean_score(smoother, guarded), objective, descent, ranges_of(smoother), implicit=False)
     return {**fields, "smoother": smoother, "params": params}
 
 

@@ -86,6 +86,8 @@ def search_many_penalties(search: Search) -> Descent:
 
 def _best_common_level(search: Search, most_gambles: int) -> Array:
     """The best point on the box's diagonal."""
+    if (guess := search.guess()) is not None:
+        return guess
     count = min(_LEVELS_PER_GAMBLE * most_gambles, _MOST_LEVELS)
     points = across(search.box, np.linspace(0, 1, count) if count else _CENTRAL_LEVELS)
     scores = search.surface.scan(points)

@@ -13,6 +13,8 @@ from jaxloo._tuning.search import Search, across, keep_better
 
 def search_one_penalty(search: Search) -> Descent:
     xp, surface = namespace(search.box), search.surface
+    if (guess := search.guess()) is not None:
+        return search.descend(guess, search.blank())
     if surface.expensive:
         grid, count = coarse_grid(search.box, search.ranges.core, surface.costs.scan_points)
         scores = surface.scan(grid[:, None], count)

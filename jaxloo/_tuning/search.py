@@ -5,10 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxloo._core.tree import namespace, select
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.model import Model
+from jaxloo._core.tree import fetched, is_numpy, namespace, select
+from jaxloo._scores.objective import Objective
 from jaxloo._scores.ranges import Box, Ranges
+from jaxloo._tuning.continuation import Continued, Memory
 from jaxloo._tuning.descent import Descent, Settings, descend, not_started
-from jaxloo._tuning.surface import MeanScore
+from jaxloo._tuning.surface import MeanScore, mean_score
 
 _MOST_SPREADS = 100  # a score further than this from zero, in units of its own spread, has an offset
 _PLATEAU_SHARE = 0.2  # of the range at each end, where a descent learns little about any one penalty
@@ -27,6 +31,11 @@ class Search(NamedTuple):
 
     def descend(self, start: Array, earlier: Descent, wanted: Array | bool = True) -> Descent:
         return descend(self.surface, start, self.box, self.settings, earlier, wanted)
+
+    def guess(self) -> Array | None:
+        """The model's own start, if scores are too expensive to scan."""
+        guess = self.surface.smoother.log_lam_guess() if self.surface.expensive else None
+        return None if guess is None else namespace(self.box).clip(fetched(guess), *self.box)
 
     def blank(self) -> Descent:
         return not_started(self.box[0], self.settings)
@@ -57,3 +66,13 @@ def off_plateaus(x: Array, box: Box) -> Array:
 def keep_better(old: Descent, new: Descent, improved: Array) -> Descent:
     """`new` if it `improved`, else `old`; with the steps and the history of both."""
     return select(improved, new, old)._replace(steps=new.steps, history=new.history)
+
+
+def search_for(
+    smoother: Model, objective: Objective, ranges: Ranges, settings: Settings, costs: Costs | None = None
+) -> Search:
+    """`costs` are as for `mean_score`."""
+    surface = mean_score(smoother, objective if smoother.family is None else objective.guarded(), costs)
+    if surface.costs.iterative and is_numpy(ranges):
+        surface = Continued(**vars(surface), memory=Memory(smoother))
+    return Search(surface, ranges, settings)

@@ -30,8 +30,11 @@ def summarise(tuned: Any) -> str:
     smoother = tuned.smoother
     if not is_concrete(tuned) or np.ndim(smoother.response.y) != 2:
         return f"<jaxloo tuned result, traced or batched: score of shape {np.shape(tuned.score)}>"
-    labels = {**_BOUNDS, -2: f"at the floor of {smoother.dtype}"}
-    ends = np.asarray(tuned.at_bound) - np.asarray(tuned.at_floor)
+    labels = {
+        **_BOUNDS,
+        -2: f"at the floor of {smoother.dtype}" + ", or the classes separate" * (smoother.family is not None),
+    }
+    ends = None if smoother.penalty_shape is None else np.asarray(tuned.at_bound) - np.asarray(tuned.at_floor)
     converged, lam = np.asarray(tuned.converged), np.asarray(tuned.lam)
     score = f"{tuned.criterion_name} {np.mean(np.asarray(tuned.score)):.6g}" + (
         "" if smoother.one_target else " (mean over targets)"
@@ -43,15 +46,15 @@ def summarise(tuned: Any) -> str:
         dfs = np.asarray(tuned.df)
     else:
         state = "converged in" if converged else "NOT CONVERGED after"
-        lines = [f"{score}, df {float(tuned.df):.2f}; {state} {int(tuned.steps)} steps"]
-        if np.isnan(lam).any():
+        lines = [f"{score}, df {np.mean(np.asarray(tuned.df)):.2f}; {state} {int(tuned.steps)} steps"]
+        if smoother.penalty_shape is None or np.isnan(lam).any():
             return lines[0]
         names, lam, bounds = (
             penalty_names(smoother),
             lam.reshape(-1, 1),
             [labels[b] for b in np.ravel(ends).tolist()],
         )
-        dfs = np.asarray(evaluate(_penalty_df, smoother, tuned.log_lam))
+        dfs = np.asarray(evaluate(_penalty_df, smoother, tuned.log_lam)).reshape(len(names), -1).mean(axis=1)
 
     table = [("" if converged.ndim else "penalty", smoother.lam_symbol, "df", "")] + [
         (
@@ -67,7 +70,12 @@ def summarise(tuned: Any) -> str:
     if len(names) > _MOST_LINES:
         lines.append(f"… and {len(names) - _MOST_LINES} more; {np.count_nonzero(tuned.at_bound)} in all are at a bound")
     if isinstance(smoother, Smoother) and smoother.costs.cheap_leverages and not converged.ndim:
-        rows = np.flatnonzero(np.asarray(hat_diag(smoother, tuned.log_lam)) > _HIGH_LEVERAGE)
+        rows = np.flatnonzero(
+            (
+                np.asarray(hat_diag(smoother, tuned.log_lam)).reshape(len(smoother.response.y), -1)
+                > _HIGH_LEVERAGE * (smoother.family.dimension if smoother.family else 1)
+            ).any(axis=1)
+        )
         if len(rows):
             listed = ", ".join(map(str, rows[:10])) + f" and {len(rows) - 10} more" * (len(rows) > 10)
             lines.append(f"rows with leverage above {_HIGH_LEVERAGE}: {listed}")

@@ -19,13 +19,15 @@ from jaxloo._contract.model import Model
 from jaxloo._core.chunks import map_chunks
 from jaxloo._core.compiled import jit
 from jaxloo._core.small import padded_to
-from jaxloo._core.tree import Tree, fetched, is_numpy, namespace, static
+from jaxloo._core.tree import Tree, fetched, is_numpy, namespace, stacked, static
 from jaxloo._scores.dispatch import map_grid, points_at_once
 from jaxloo._scores.objective import Objective
 
 _EXPENSIVE_STEP = 1e9  # operations; beyond this, scans are coarser and descents stop sooner
 _SPARE_WORK = 2e8  # operations that an eager call may waste, which is far less than compiling another program costs
 _DIFFERENCE_STEP = {"float64": 0.005, "float32": 0.25}  # in log λ: near the fourth root of eps, for the curvature
+_WIDE_STEP = 0.03  # the same for five points, whose error is in its fourth power
+_SHORT_STEP = 0.008  # where steps are expensive: a full step of length d leaves an error of about d²
 _NUMPY_STEP = 2**19  # operations; so few take NumPy no longer than the calls around them, so a whole scan is quick
 
 
@@ -60,6 +62,14 @@ class MeanScore(Surface):
         suits = self.costs.by_differences or ((self.expensive or self.in_numpy) and self.smoother.dtype == np.float64)
         return suits and self.smoother.penalty_count == 1
 
+    @property
+    def resolution(self) -> float:
+        """In log λ: a full Newton step that is shorter ends a descent."""
+        return _SHORT_STEP if self.expensive else 0.0
+
+    def near(self, x: Array) -> "MeanScore":
+        return self
+
     def score(self, x: Array) -> Array:
         return jnp.mean(self.objective(self.smoother, x)) - self.offset
 
@@ -68,7 +78,7 @@ class MeanScore(Surface):
         if not is_numpy(points):
             return _exact(self.smoother, self.objective, points)
         if self.in_numpy and (score := self.objective.in_numpy(self.smoother)):
-            return jax.tree.map(lambda *parts: np.stack(parts), *map(score, points))
+            return stacked(map(score, points))
         size = self._batch_size(len(points))
         batches = padded_to(points, len(points) + -len(points) % size, points[-1]).reshape(-1, size, points.shape[1])
         results = [fetched(_exact(self.smoother, self.objective, batch)) for batch in batches]
@@ -86,7 +96,7 @@ class MeanScore(Surface):
     def scan(self, points: Array, count: Array | None = None) -> Array:
         """Scores at points (m, k), or at the first `count`. They are +inf elsewhere, and where undefined."""
         if count is None:
-            return self._defined(self._mean(points))
+            return self._defined(self.mean(points))
         if is_numpy(points):
             return padded_to(self.scan(points[:count]), len(points), np.inf)
         blank = jnp.full(len(points), np.inf, points.dtype)
@@ -96,22 +106,29 @@ class MeanScore(Surface):
 
     def scan_axes(self, x: Array, grids: Array) -> Array:
         """The same with each entry of x in turn moved along its own row of `grids`."""
-        scores = _along_axes(self.smoother, self.smoother.along_axes(x), self.objective, x, grids)
-        return self._defined(fetched(scores) - self.offset)
+        xp, surrogate = namespace(grids), self.smoother.along_axes(x)
+        points = xp.where(np.eye(len(x), dtype=bool)[:, None], grids[:, :, None], x[None, None]).reshape(-1, len(x))
+        if self.in_numpy and surrogate.solves_in_numpy:
+            return self.replace(smoother=surrogate).scan(points).reshape(grids.shape)
+        scores = fetched(_by_surrogate(self.smoother, surrogate, self.objective, points))
+        return self._defined(scores.reshape(grids.shape) - self.offset)
 
     def derivatives(self, x: Array) -> Derivatives:
         if not self.by_differences:
-            exact = fetched(_derivatives(self.smoother, self.smoother.taylor_model(x), self.objective, x))
+            rough = self.smoother.rough_model(x) if self.expensive else None
+            exact = fetched(_derivatives(self.smoother, self.smoother.taylor_model(x), rough, self.objective, x))
             return exact._replace(value=exact.value - self.offset)
-        h = _DIFFERENCE_STEP[x.dtype.name]
-        steps = np.array([0, -h, h, -2 * h, 2 * h][: 5 if self.in_numpy else 3], x.dtype)
-        value, below, above, *further = self._mean(x[None] + steps[:, None])
-        slope, curvature = (above - below) / (2 * h), ((above - value) + (below - value)) / h**2
-        if further:  # Richardson's extrapolation, which leaves an error in h⁴
-            slope += (slope - (further[1] - further[0]) / (4 * h)) / 3
+        h, count = (_WIDE_STEP, 5) if self.in_numpy and x.dtype == np.float64 else (_DIFFERENCE_STEP[x.dtype.name], 3)
+        value, *sides = self.mean(x[None] + np.array([[0], [-h], [h], [-2 * h], [2 * h]][:count], x.dtype))
+
+        def differences(below: Array, above: Array, h: float) -> Array:
+            return namespace(x).stack([(above - below) / (2 * h), ((above - value) + (below - value)) / h**2])
+
+        both = differences(*sides[:2], h)
+        slope, curvature = both if count == 3 else (4 * both - differences(*sides[2:], 2 * h)) / 3  # Richardson's
         return Derivatives(value, slope[None], curvature[None, None])
 
-    def _mean(self, points: Array) -> Array:
+    def mean(self, points: Array) -> Array:
         return self.exact(points)[0].reshape(len(points), -1).mean(axis=1) - self.offset
 
     @staticmethod
@@ -125,7 +142,7 @@ def mean_score(smoother: Model, objective: Objective, costs: Costs | None = None
     own, whole = smoother.costs, costs or smoother.costs
     expensive = whole.step * (1 if objective.folds is None else whole.fold_factor) > _EXPENSIVE_STEP
     # With several penalties each score has a factorisation of its own, so a batch of them would share nothing.
-    quick = smoother.penalty_count > 1 or (own.step <= _NUMPY_STEP and smoother.dtype == np.float64)
+    quick = smoother.penalty_count > 1 or own.iterative or (own.step <= _NUMPY_STEP and smoother.dtype == np.float64)
     return MeanScore(
         smoother=smoother,
         objective=objective,
@@ -143,22 +160,24 @@ def _exact(smoother: Model, objective: Objective, points: Array) -> tuple[Array,
 
 
 @jit()
-def _along_axes(smoother: Model, surrogate: Model, objective: Objective, x: Array, grids: Array) -> Array:
-    moving = np.eye(len(x), dtype=bool)[:, None]
-    points = jnp.where(moving, grids[:, :, None], x[None, None]).reshape(-1, len(x))
-    scores = map_grid(
+def _by_surrogate(smoother: Model, surrogate: Model, objective: Objective, points: Array) -> Array:
+    return map_grid(
         lambda point: jnp.mean(objective(smoother, point, surrogate)),
         surrogate if objective.built_in else smoother,
         points,
         objective.footprint,
     )
-    return scores.reshape(grids.shape)
 
 
 @jit()
-def _derivatives(smoother: Model, surrogate: Model, objective: Objective, x: Array) -> Derivatives:
-    footprint = None if objective.built_in else smoother.costs.footprint
-    return derivatives(lambda moved: jnp.mean(objective(smoother, moved, surrogate)), x, footprint)
+def _derivatives(smoother: Model, taylor: Model, rough: Model | None, objective: Objective, x: Array) -> Derivatives:
+    def score(surrogate: Model, x: Array) -> Array:
+        return jnp.mean(objective(smoother, x, surrogate))
+
+    found = derivatives(
+        functools.partial(score, rough or taylor), x, None if objective.built_in else smoother.costs.footprint
+    )
+    return found if rough is None else Derivatives(*jax.value_and_grad(score, 1)(taylor, x), found.hessian)
 
 
 def derivatives(function: Callable[[Array], Array], x: Array, footprint: int | None) -> Derivatives:

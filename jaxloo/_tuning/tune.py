@@ -8,21 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
-from jaxloo._contract.model import Model
+from jaxloo._contract.model import Model, check_model
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import chunk_length
-from jaxloo._core.closures import hoisted
+from jaxloo._core.closures import as_constant
 from jaxloo._core.compiled import jit
 from jaxloo._core.platforms import on_cpus
-from jaxloo._core.precision import answer, is_untransformed, narrowed
+from jaxloo._core.precision import answer, is_untransformed, narrowed, scope_for
 from jaxloo._core.progress import step_counter
-from jaxloo._core.tree import fetched, namespace
+from jaxloo._core.tree import fetched, is_numpy, namespace
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.options import check_count, check_flag
 from jaxloo._scores.built_in import Criterion
-from jaxloo._scores.criteria import gcv
+from jaxloo._scores.criteria import default_criterion
 from jaxloo._scores.dispatch import map_targets, only_target, read_log_lam
 from jaxloo._scores.objective import Objective, criterion_name, padded_pair, read_objective
 from jaxloo._scores.ranges import Ranges, check_penalised, ranges_of
@@ -31,9 +31,8 @@ from jaxloo._tuning.many_penalties import search_many_penalties
 from jaxloo._tuning.newton import Newton
 from jaxloo._tuning.one_penalty import search_one_penalty
 from jaxloo._tuning.optimizers import read_optimizer
-from jaxloo._tuning.result import Fields, Tuned, report
-from jaxloo._tuning.search import Search
-from jaxloo._tuning.surface import mean_score
+from jaxloo._tuning.result import Fields, Tuned, report, without_parameters
+from jaxloo._tuning.search import Search, search_for
 
 _FEW_TARGETS = 16  # so few are searched one by one in less time than a batched search takes to compile
 _TARGET_FOOTPRINTS = 8  # what a target's search holds, in solutions
@@ -42,7 +41,7 @@ _MOST_SLOW_SEARCHES = 32  # with several penalties, in one call on a CPU, which 
 
 def tune(
     smoother: Smoother,
-    criterion: Criterion = gcv,
+    criterion: Criterion | None = None,
     *,
     optimizer: optax.GradientTransformation | None = None,
     init: ArrayLike = None,
@@ -56,7 +55,8 @@ def tune(
 
     Args:
         smoother: what to tune.
-        criterion: any function `(smoother, log_lam) -> score`. Further keywords are passed on to it.
+        criterion: any function `(smoother, log_lam) -> score`. Further keywords are passed on to it. The default is
+            `gcv`; under a family it is `loo`, or `reml` if the family has a parameter to estimate.
         optimizer: an optax `GradientTransformation`. It sees the log of the score, so one learning rate
             suits any units. The default is Newton's method.
         init: descend from this log λ, and search nowhere else.
@@ -73,21 +73,29 @@ def tune(
     >>> round(float(best.lam), 3), bool(best.converged)
     (0.077, True)
     """
-    check_penalised(smoother, "tune")
-    smoother = smoother.prepared()
+    check_model(smoother)
+    smoother, criterion = smoother.prepared(), criterion or default_criterion(smoother)
+    searched = smoother.with_free_parameters()
+    check_penalised(searched, "tune")
     objective = read_objective(smoother, criterion, keywords)
+    if searched is not smoother and not objective.is_likelihood:
+        raise ValueError("Only reml can estimate the family's parameter, since deviances at two values do not compare.")
     per_target = check_flag("per_target", per_target) and not smoother.one_target
     if init is not None:
         init = read_log_lam(smoother, init, "init")
         if init.ndim == 2 and not per_target:
             raise ValueError("init gives each target its own start, which needs per_target=True.")
-        if per_target:
-            init = namespace(init).broadcast_to(init, (smoother.response.y.shape[1], smoother.penalty_count))
+        xp, k = namespace(init), searched.penalty_count
+        init = xp.pad(init, [(0, 0), (0, k - init.shape[-1])][-init.ndim :])
+        init = xp.broadcast_to(init, (smoother.response.y.shape[1], k)) if per_target else init
     method = Newton() if optimizer is None else read_optimizer(optimizer)
     drive = _eagerly if is_untransformed() else _traced
-    with reading_settings(method, max_steps, history, progress) as settings:
-        fields = answer(smoother.dtype, lambda: drive(smoother, objective, init, settings, per_target))
-    return Tuned(**fields, smoother=smoother, criterion_name=criterion_name(criterion))
+    with reading_settings(method, max_steps, history, progress) as settings, scope_for(smoother.dtype):
+        fields, warm = drive(searched, objective, init, settings, per_target)
+        if searched is not smoother:
+            fields, warm = without_parameters(fields, smoother), searched.fixed_at(fetched(fields["log_lam"]))
+    fields = answer(smoother.dtype, lambda: fields)
+    return Tuned(**fields, smoother=warm or smoother, criterion_name=criterion_name(criterion))
 
 
 @contextlib.contextmanager
@@ -106,22 +114,24 @@ def minimise(search: Search, start: Array | None) -> Descent:
     return (search_one_penalty if len(search.box[0]) == 1 else search_many_penalties)(search)
 
 
+def _searched(search: Search, objective: Objective, start: Array | None, implicit: bool) -> Fields:
+    return report(search.surface, objective, minimise_as_constant(search, start), search.ranges, implicit)
+
+
 def minimise_as_constant(search: Search, start: Array | None) -> Descent:
-    """Under a trace. No derivative may reach its loops, not even through what a criterion closes over."""
-    search, start = lax.stop_gradient((search, start))
-    run, closed_over = hoisted(lambda: minimise(search, start))
-    return lax.stop_gradient(run(lax.stop_gradient(closed_over)))
+    return minimise(search, start) if is_numpy(search.ranges) else as_constant(minimise, search, start)
 
 
 @jit("per_target")
-def _traced(smoother: Model, objective: Objective, init: Array | None, settings: Settings, per_target: bool) -> Fields:
+def _traced(
+    smoother: Model, objective: Objective, init: Array | None, settings: Settings, per_target: bool
+) -> tuple[Fields, Model | None]:
     smoother, objective = narrowed((smoother, objective))
     init, ranges = None if init is None else init.astype(smoother.dtype), ranges_of(smoother)
     if per_target:
         targets = jnp.arange(smoother.response.y.shape[1])
-        return _steps_first(_targets(smoother, objective, targets, init, ranges, settings, implicit=True))
-    surface = mean_score(smoother, objective)
-    return report(surface, minimise_as_constant(Search(surface, ranges, settings), init), ranges, implicit=True)
+        return _steps_first(_targets(smoother, objective, targets, init, ranges, settings, implicit=True)), None
+    return _searched(search_for(smoother, objective, ranges, settings), objective, init, implicit=True), None
 
 
 @jit("implicit")
@@ -137,24 +147,25 @@ def _targets(
     """These targets' searches, which advance together."""
 
     def one(target: Model, start: Array | None) -> Fields:
-        surface = mean_score(target, objective, smoother.costs)
-        return report(surface, minimise_as_constant(Search(surface, ranges, settings), start), ranges, implicit)
+        return _searched(search_for(target, objective, ranges, settings, smoother.costs), objective, start, implicit)
 
     return map_targets(one, smoother, targets, starts, footprint=_TARGET_FOOTPRINTS * smoother.costs.footprint)
 
 
 @np.errstate(all="ignore")
-def _eagerly(smoother: Model, objective: Objective, init: Array | None, settings: Settings, per_target: bool) -> Fields:
-    smoother, objective = padded_pair(smoother, objective)
-    ranges = ranges_of(smoother)
-    smoother, objective = jax.device_put((smoother, objective))
-
-    def one(target: Model, start: Array | None) -> Fields:
-        surface = mean_score(target, objective, smoother.costs)
-        return report(surface, minimise(Search(surface, ranges, settings), start), ranges, implicit=False)
+def _eagerly(
+    smoother: Model, objective: Objective, init: Array | None, settings: Settings, per_target: bool
+) -> tuple[Fields, Model | None]:
+    """Also the smoother with its fit as a start, if that is of use."""
+    padded, objective = padded_pair(smoother, objective)
+    ranges, is_padded = ranges_of(padded), padded is not smoother
+    smoother, objective = jax.device_put((padded, objective))
 
     if not per_target:
-        return one(smoother, init)
+        search = search_for(smoother, objective, ranges, settings)
+        fields = _searched(search, objective, init, implicit=False)
+        warm = search.surface.near(np.ravel(fields["log_lam"])).smoother
+        return fields, None if is_padded or warm is smoother else warm
 
     count, size = smoother.response.y.shape[1], _targets_at_once(smoother)
 
@@ -162,11 +173,12 @@ def _eagerly(smoother: Model, objective: Objective, init: Array | None, settings
         starts = None if init is None else init[targets]
         if size > 1:
             return fetched(_targets(smoother, objective, targets, starts, ranges, settings, implicit=False))
-        fields = one(only_target(smoother, targets[0]), None if starts is None else starts[0])
+        search = search_for(only_target(smoother, targets[0]), objective, ranges, settings, smoother.costs)
+        fields = _searched(search, objective, None if starts is None else starts[0], implicit=False)
         return jax.tree.map(lambda a: a[None], fields)
 
     chunks = np.minimum(np.arange(count + -count % size, dtype=np.int32), count - 1).reshape(-1, size)
-    return _steps_first(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *map(some, chunks)))
+    return _steps_first(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *map(some, chunks))), None
 
 
 def _targets_at_once(smoother: Model) -> int:

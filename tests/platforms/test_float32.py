@@ -153,7 +153,7 @@ def test_a_network_trains(activation):
     optimizer = optax.adam(0.02)
 
     def loss(params, rows):
-        H = activation(activation(rows @ params[0] + params[1]) @ params[2])
+        H = activation(activation(rows @ params[0] + params[1][None]) @ params[2])
         return jl.loo(jl.ridge(H, jnp.sin(3 * rows[:, 0]) * rows[:, 1]), -2.0)
 
     def step(carry, rows):

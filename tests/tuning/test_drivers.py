@@ -1,8 +1,7 @@
 """The search, driven from Python for an eager call and by XLA under a transformation."""
 
-import _thread
 import pickle
-import threading
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -49,10 +48,14 @@ def test_an_interrupt_stops_an_eager_search():
 
     optimizer, steps = optax.sgd(0.0), 2
     endless()
-    steps, timer = 2**31 - 1, threading.Timer(0.2, _thread.interrupt_main)
-    with pytest.raises(KeyboardInterrupt):
-        timer.start()
-        endless()
+    steps, previous = 2**20, signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.2, 1)  # again, should the first land in a finaliser
+            endless()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
     assert jl.tune(jl.ridge(X, y)).converged
 
 

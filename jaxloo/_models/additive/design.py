@@ -2,18 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxloo._core.control import map_members
 from jaxloo._core.precision import immediately
 from jaxloo._core.rows import map_rows
 from jaxloo._core.small import NUMPY_NUMBERS, as_small
-from jaxloo._core.tree import Tree, is_concrete, is_numpy, namespace, static
+from jaxloo._core.tree import Tree, is_concrete, is_numpy, namespace, stacked, static, unstacked
 from jaxloo._core.types import Numbers, PyTree, T
 from jaxloo._inputs.arrays import on_host
 from jaxloo._models.additive.protocol import Column, Covariates, Levels, Lines, Term
@@ -80,7 +80,7 @@ class Run(Tree):
 
     def matrix(self, rows: Covariates) -> Array:
         """From the terms' covariates, stacked."""
-        blocks = _map_terms(self.layouts[0].matrix, self.learnt, rows, axis=1)
+        blocks = map_members(self.layouts[0].matrix, self.learnt, rows, axis=1)
         return blocks.reshape(len(blocks), self.layouts[-1].stop - self.layouts[0].start)
 
 
@@ -108,7 +108,7 @@ class Design(Tree):
         """Each term's layout and what it learnt, in NumPy where that is concrete."""
         for run in self.runs:
             learnt = jax.tree.map(lambda a: on_host(a) if is_concrete(a) else a, run.learnt)
-            yield from zip(run.layouts, _unstacked(learnt, len(run.layouts)), strict=True)
+            yield from zip(run.layouts, unstacked(learnt, len(run.layouts)), strict=True)
 
     def penalties(self, levels: Mapping[Column, Levels]) -> list[tuple[str, Penalty]]:
         """Each λ's name and penalty."""
@@ -125,8 +125,8 @@ def learn_design(layouts: Sequence[Layout], columns: Columns, origins: Mapping[s
 
     def learn_run(alike: tuple[Layout, ...]) -> Run:
         rows = _stacked_covariates(alike, columns, w.dtype)
-        starts = _stacked([tuple(origins[key(column)] for column in layout.term.numeric) for layout in alike])
-        return Run(learnt=_map_terms(functools.partial(alike[0].term.learn, w=w), rows, starts), layouts=alike)
+        starts = stacked([tuple(origins[key(column)] for column in layout.term.numeric) for layout in alike])
+        return Run(learnt=map_members(functools.partial(alike[0].term.learn, w=w), rows, starts), layouts=alike)
 
     runs = itertools.groupby(layouts, lambda layout: (layout.term.anonymous(), layout.counts, layout.kept))
     return Design(runs=tuple(learn_run(tuple(alike)) for _, alike in runs))
@@ -141,28 +141,11 @@ def for_matrix_of(numbers: int, arrays: T) -> T:
 
 
 def _stacked_covariates(layouts: Sequence[Layout], columns: Columns, dtype: np.dtype) -> Covariates:
-    return _stacked([layout.covariates(columns, dtype) for layout in layouts])
+    return stacked([layout.covariates(columns, dtype) for layout in layouts])
 
 
 def _transposed(stack: Covariates) -> Covariates:
     return jax.tree.map(lambda a: a.T, stack)
-
-
-def _map_terms(function: Callable[..., T], *stacks: PyTree, axis: int = 0) -> T:
-    """`jax.vmap`, or a loop in NumPy."""
-    if not is_numpy(stacks):
-        return jax.vmap(function, out_axes=axis)(*stacks)
-    return _stacked([function(*own) for own in _unstacked(stacks, len(jax.tree.leaves(stacks)[0]))], axis)
-
-
-def _stacked(trees: Sequence[T], axis: int = 0) -> T:
-    return jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves, axis), *trees)
-
-
-def _unstacked(stack: T, count: int) -> list[T]:
-    leaves, structure = jax.tree.flatten(stack)
-    leaves = [leaf if is_numpy(leaf) else jnp.unstack(leaf) for leaf in leaves]
-    return [jax.tree.unflatten(structure, [leaf[position] for leaf in leaves]) for position in range(count)]
 
 
 def _joined(blocks: Sequence[Array]) -> Array:

@@ -1,17 +1,18 @@
-"""`additive`, and what its fit reports."""
+"""`additive`, and how its fit predicts."""
 
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, NamedTuple, Self
+from typing import Self
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxloo._contract.predictor import Fit, Predictor
+from jaxloo._contract.data import Data
+from jaxloo._contract.family import Family
+from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
-from jaxloo._core.precision import answer, narrowed
-from jaxloo._core.tree import is_concrete, namespace, static
+from jaxloo._core.precision import narrowed
+from jaxloo._core.tree import is_concrete
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs import check_memory
 from jaxloo._models.additive.design import Design, Layout, for_matrix_of, lay_out, learn_design, levels_of
@@ -22,94 +23,11 @@ from jaxloo._models.dense.linear import Linear
 from jaxloo._models.dense.orthonormal import Centre
 from jaxloo._models.dense.penalties import Penalties, Penalty, analyse, owners_of, read_penalties
 from jaxloo._models.dense.stages import Regression, factorised
+from jaxloo._models.glm.outcome import read_likelihood
 
 # Rough counts of the arrays that are held at once, for refusing a model that cannot fit in memory.
 _ROOT_COPIES = 12  # as large as the penalties' stacked roots, while those are analysed
 _SQUARE_COPIES = 4  # as large as XᵀWX, while it is factorised
-
-
-class Partial(NamedTuple):
-    """A term's contribution to the prediction, centred on the data, and its pointwise standard error."""
-
-    effect: Array
-    standard_error: Array
-
-
-class AdditiveFit(Fit):
-    """A `Fit` that also reports on each term. The prediction is `.intercept` plus the terms' partial effects."""
-
-    predictor: "AdditivePredictor"
-
-    @property
-    def terms(self) -> tuple[str, ...]:
-        """The terms' names, such as "spline(age)"."""
-        return tuple(layout.term.name for layout in self.predictor.design.layouts)
-
-    @property
-    def term_df(self) -> dict[str, Array]:
-        """Each term's degrees of freedom. With 1 for the intercept, they add up to `.df`."""
-        return dict(zip(self.terms, self.shared["term_df"], strict=True))
-
-    def term(self, which: Term | str | int) -> Term:
-        """One of the terms, given itself, its name or its position."""
-        return self.predictor.design.layouts[self._position(which)].term
-
-    def partial(self, term: Term | str | int, new: ArrayLike = None) -> Partial:
-        """A term's partial effect xᵀβ, with the Bayesian standard error that mgcv reports.
-
-        That is √(σ²·xᵀ(XᵀWX + ΣλS)⁻¹x), where x is a centred row that is zero outside the term's columns.
-
-        Args:
-            term: the term, its name, or its position among the terms.
-            new: data with the term's columns, or just the values if it has one. The default is the fit's own rows.
-
-        Returns:
-            A `Partial`, whose parts are (rows,) or (rows, targets).
-
-        >>> import jaxloo as jl
-        >>> line = jl.fit(jl.additive({"x": [0, 1, 2]}, [1, 3, 5], [jl.linear("x")]))
-        >>> round(float(line.partial("linear(x)", [3]).effect[0]), 6)
-        4.0
-        """
-        position, design, table = self._position(term), self.predictor.design, self.predictor.table
-        term = design.layouts[position].term
-        columns = table.rows.used_by(term) if new is None else table.read(new, [term])
-        inverse, incomplete = self.shared["inverse"][position], table.incomplete if new is None else None
-        arrays = (design, self.predictor.centre, self.parameters, inverse, columns, incomplete)
-
-        def compute() -> Partial:
-            return _partial(*for_matrix_of(len(columns) * len(inverse), arrays), position=position)
-
-        return answer(self.df.dtype, compute)
-
-    def _position(self, which: Term | str | int) -> int:
-        name = getattr(which, "name", which)
-        if name not in self.terms and not (isinstance(name, int) and 0 <= name < len(self.terms)):
-            raise ValueError(f"term must be one of {self.terms} or its position, but is {which!r}.")
-        return name if isinstance(name, int) else self.terms.index(name)
-
-
-@numpy_or_jit("position")
-def _partial(
-    design: Design,
-    centre: Centre,
-    parameters: Parameters,
-    inverse: Array,
-    columns: Columns,
-    incomplete: Numbers | None,
-    position: int,
-) -> Partial:
-    """`inverse` is the term's block of (XᵀWX + ΣλS)⁻¹, with a last axis if each target has its own λ."""
-    design, centre, parameters, inverse, columns = narrowed((design, centre, parameters, inverse, columns))
-    xp, (layout, learnt) = namespace(inverse), list(design.each_term())[position]
-    span = slice(layout.start, layout.stop)
-    X = jax.tree.map(lambda a: a[span], centre)(layout.matrix(learnt, layout.covariates(columns, inverse.dtype)))
-    effect, spread = X @ parameters["coef"][span], xp.einsum("ij,jk...,ik->i...", X, inverse, X, optimize=True)
-    spread = spread[:, None] if spread.ndim < effect.ndim else spread
-    partial = Partial(effect, xp.sqrt(xp.maximum(spread, 0) * parameters["variance"][None]))
-    if incomplete is None:
-        return partial
-    return Partial(*(xp.where(incomplete[:, None] if a.ndim == 2 else incomplete, np.nan, a) for a in partial))
 
 
 class AdditivePredictor(Predictor):
@@ -117,7 +35,16 @@ class AdditivePredictor(Predictor):
     table: Table
     centre: Centre
 
-    fit_type: ClassVar[type[Fit]] = AdditiveFit
+    def position(self, which: Term | str | int) -> int:
+        terms, name = [layout.term for layout in self.design.layouts], getattr(which, "name", which)
+        if isinstance(name, int | np.integer) and 0 <= name < len(terms):
+            return int(name)
+        matches = [i for i, term in enumerate(terms) if term.name == name]
+        matches = matches or [i for i, term in enumerate(terms) if name in term.numeric + term.categorical]
+        if len(matches) != 1:
+            names = tuple(terms[i].name for i in matches or range(len(terms)))
+            raise ValueError(f"term must be one of {names} or its position, but is {which!r}.")
+        return matches[0]
 
     def read(self, new: ArrayLike) -> Columns:
         return self.table.read(new, [layout.term for layout in self.design.layouts])
@@ -146,7 +73,6 @@ class Additive(Linear):
 
     design: Design | None  # these two are for predictions, so the padded form does without them
     table: Table | None
-    spans: tuple[tuple[int, int], ...] = static()  # each term's columns
 
     def predictor(self) -> AdditivePredictor:
         assert self.design is not None and self.table is not None, "A padded smoother only scores."
@@ -155,19 +81,24 @@ class Additive(Linear):
     def padded(self, rows: int) -> Self:
         return super().padded(rows).replace(design=None, table=None)
 
-    def parameters(self, hat: ProjectedHat) -> Parameters:
-        return {**super().parameters(hat), "variance": hat.rss() / hat.residual_df()}
+    def prediction_variances(self, hat: ProjectedHat, new: Columns) -> Array:
+        assert self.design is not None
+        return super().prediction_variances(hat, self.design.matrix(new, self.X.dtype))
 
-    def shared(self, hat: ProjectedHat) -> dict[str, list[Array]]:
-        spans, each = [slice(*span) for span in self.spans], self.column_df(hat)
-        inverse = self.inverse(hat, hat.xp.eye(self.X.shape[1], dtype=self.X.dtype))
-        return {
-            "term_df": [hat.xp.sum(each[span]) for span in spans],
-            "inverse": [inverse[span, span] for span in spans],
-        }
+    def name_of(self, z_free: np.ndarray) -> str:
+        column, layouts = self.strongest_column(z_free), self.predictor().design.layouts
+        return next(layout.term.name for layout in layouts if layout.start <= column < layout.stop)
 
 
-def additive(data: ArrayLike, y: ArrayLike, terms: Term | Iterable[Term], *, weights: ArrayLike = None) -> Smoother:
+def additive(
+    data: ArrayLike,
+    y: ArrayLike,
+    terms: Term | Iterable[Term],
+    *,
+    weights: ArrayLike = None,
+    family: Family | str = "gaussian",
+    offset: ArrayLike = None,
+) -> Smoother:
     """An additive model, ŷ = β₀ + Σfⱼ(x), which minimises Σwᵢ(yᵢ − ŷᵢ)² + Σλₖ·βᵀSₖβ.
 
     There is one λ for each penalty, in the order of the terms, then of a `by` factor's sorted levels,
@@ -177,6 +108,7 @@ def additive(data: ArrayLike, y: ArrayLike, terms: Term | Iterable[Term], *, wei
         data: a pandas or Polars frame, a dict of columns or a 2-D array. Dates count in seconds.
         y, weights: as for `ols`.
         terms: a list made with `spline`, `tensor`, `linear` and `factor`.
+        family, offset: as for `ridge`.
 
     Returns:
         A smoother, whose fit is an `AdditiveFit`.
@@ -188,7 +120,8 @@ def additive(data: ArrayLike, y: ArrayLike, terms: Term | Iterable[Term], *, wei
     8.0
     """
     listed, implied = _read_terms(terms)
-    table, observed = read_data(data, y, weights, listed, implied)
+    likelihood = read_likelihood(y, weights, family, offset, data)
+    table, observed = read_data(data, likelihood.y, weights, listed, implied)
     _check_memory(listed + implied, table, observed.response.y)
     layouts = lay_out(listed + implied, table.levels)
     if (width := layouts[-1].stop) == 0:
@@ -200,19 +133,24 @@ def additive(data: ArrayLike, y: ArrayLike, terms: Term | Iterable[Term], *, wei
     named = design.penalties(table.levels)
     penalties = [penalty for _, penalty in named]
     blocks, shape = read_penalties(penalties, width, None) if penalties else ((), None)
-    regression = Regression(
-        **vars(observed),
-        penalty_shape=shape,
-        penalty_names=tuple(name for name, _ in named),
-        X=X,
-        penalties=analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1)),
-        blocks=() if is_concrete(blocks) else blocks,  # they are kept only for their derivatives
-        supports=_supports(penalties),
-        intercept=True,
-        names=None,
-    )
-    smoother, spans = factorised(regression), tuple((layout.start, layout.stop) for layout in layouts)
-    return smoother.replace(model=Additive(**vars(smoother.model), design=design, table=table, spans=spans))
+    analysed = analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1))
+
+    def gaussian(data: Data) -> Smoother:
+        regression = Regression(
+            **vars(data),
+            penalty_shape=shape,
+            penalty_names=tuple(name for name, _ in named),
+            X=X,
+            penalties=analysed,
+            blocks=() if is_concrete(blocks) else blocks,  # they are kept only for their derivatives
+            supports=_supports(penalties),
+            intercept=True,
+            names=None,
+        )
+        smoother = factorised(regression)
+        return smoother.replace(model=Additive(**vars(smoother.model), design=design, table=table))
+
+    return likelihood.model(observed, True, gaussian)
 
 
 def _read_terms(terms: Term | Iterable[Term]) -> tuple[list[Term], list[Term]]:

@@ -77,6 +77,8 @@ class Engine(Tree):
     low: Array  # (k,): the logs of the smallest and largest squared singular values that each λ competes with
     high: Array
 
+    uses_namespace: ClassVar[bool] = True  # whether `at` and its result can run in NumPy too
+
     @abstractmethod
     def at(self, log_lam: Array) -> Shrinkage:
         """What `log_lam` does to the coordinates."""

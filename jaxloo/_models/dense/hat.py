@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxloo._contract.model import Solution
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Hat, Loss
 from jaxloo._core.control import stop_gradient, take, updated
@@ -42,7 +43,11 @@ class Parametrisation(Tree):
     def parameters(self, hat: "ProjectedHat") -> Parameters: ...
 
     @abstractmethod
-    def penalty_df(self, hat: "ProjectedHat", count: int) -> Array: ...
+    def penalty_df(self, hat: "ProjectedHat", count: int, passed: Array | None = None) -> Array:
+        """Under a family, the coordinates are multiplied by `passed` before they are smoothed."""
+
+    @abstractmethod
+    def prediction_variances(self, hat: "ProjectedHat", new: PyTree) -> Array: ...
 
     @abstractmethod
     def predict_own_rows(self, parameters: Parameters) -> Array: ...
@@ -61,8 +66,15 @@ class Parametrisation(Tree):
     def coefficient_weights(self, hat: "ProjectedHat") -> Array | None:
         return None
 
-    def shared(self, hat: "ProjectedHat") -> PyTree:
-        return None
+    def coefficient_covariance(self, hat: "ProjectedHat") -> Array:
+        return Solution.coefficient_covariance(hat)
+
+    def column_df(self, hat: "ProjectedHat", passed: Array | None = None) -> Array:
+        return Solution.column_df(hat)
+
+    def name_of(self, z_free: np.ndarray) -> str:
+        """For a message, the column that does most for these unpenalised coordinates."""
+        return "The intercept"
 
     def can_refit(self, at_zero: Array | bool) -> Array | bool:
         """Whether `refitted` can do better than the basis, given whether some λ is zero."""
@@ -215,8 +227,21 @@ class ProjectedHat(Hat):
     def penalty_df(self, count: int) -> Array:
         return self.model.penalty_df(self, count)
 
-    def shared(self) -> PyTree:
-        return self.model.shared(self)
+    def scale(self) -> Array:
+        return self.rss() / self.residual_df()
+
+    def prediction_variances(self, new: PyTree) -> Array:
+        return self.model.prediction_variances(self, new)
+
+    def coefficient_covariance(self) -> Array:
+        return self.model.coefficient_covariance(self)
+
+    def column_df(self) -> Array:
+        return self.model.column_df(self)
+
+    def parameters_for(self, y: Array) -> Parameters:
+        """Those of another response."""
+        return self.on(self.basis.project(y, stop_gradient(self.weights), self.intercept)).parameters()
 
     def fitted(self) -> Array:
         if not self.weights.given:  # any rows of weight zero are then padding, which is cut off

@@ -10,11 +10,11 @@ from jax import Array
 
 from jaxloo import _inputs as inputs
 from jaxloo._contract.costs import Costs
-from jaxloo._contract.data import Data, observe
+from jaxloo._contract.data import Data
 from jaxloo._contract.predictor import WithCoefficients
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
-from jaxloo._core.control import map_matrices, repair_if, stop_gradient
+from jaxloo._core.control import map_members, repair_if, stop_gradient
 from jaxloo._core.precision import cast, eps
 from jaxloo._core.small import padded_to
 from jaxloo._core.tree import Tree, is_concrete, namespace, static
@@ -94,11 +94,16 @@ class Kernels(Parametrisation):
             parameters["intercept"] = hat.weights.values @ rest / hat.weights.total
         return parameters
 
-    def penalty_df(self, hat: ProjectedHat, count: int) -> Array:
+    def penalty_df(self, hat: ProjectedHat, count: int, passed: Array | None = None) -> Array:
+        xp, q = hat.xp, hat.basis.free.shape[1]
         if count == 1:
-            return hat.df()[None]
+            return (hat.df() if passed is None else xp.trace(hat.kept(passed)))[None]
         weighted = hat.weights.values[:, None] * hat.basis.penalised
-        return hat.xp.exp(-hat.log_lam) * hat.xp.tensordot(self.K, weighted @ hat.shrinkage.removed(weighted.T))
+        removed = hat.shrinkage.removed(weighted.T if passed is None else passed[q:, q:] @ weighted.T)
+        return xp.exp(-hat.log_lam) * xp.tensordot(self.K, weighted @ removed)
+
+    def prediction_variances(self, hat: ProjectedHat, new: Array) -> Array:
+        raise NotImplementedError
 
     def response_to(self, change: Self, hat: ProjectedHat) -> tuple[None, Array | None]:
         if change.K is None:
@@ -150,28 +155,8 @@ class _Checked(NamedTuple):
     valid: Array
 
 
-def kernel_ridge(K: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, intercept: bool = False) -> Smoother:
-    """Kernel ridge regression: H = G(G + W⁻¹)⁻¹ with G = ΣKₖ/λₖ. No jitter is added.
-
-    Args:
-        K: a symmetric, positive semi-definite kernel (n, n), which may be singular, or k of them.
-        y, weights, intercept: as for `ols`.
-
-    Returns:
-        A smoother with one λ for each kernel. Its fit predicts from the kernel between new and old rows,
-        (rows, n) or (k, rows, n), and its `.coef` are the dual coefficients, (n,) or (k, n).
-
-    References:
-        Murphy, "Machine Learning: A Probabilistic Perspective", section 14.4.3.
-
-    >>> import jaxloo as jl
-    >>> fit = jl.fit(jl.kernel_ridge([[1, 0], [0, 3]], [2, 8]), 0.0)
-    >>> [round(float(a), 6) for a in fit.coef]
-    [1.0, 2.0]
-    """
-    intercept = inputs.check_flag("intercept", intercept)
-    kernels, given, incomplete = inputs.read_kernels(K, y, weights)
-    data = observe(given, kernels, incomplete=incomplete)
+def kernel_smoother(kernels: Numbers, data: Data, intercept: bool) -> Smoother:
+    """From checked inputs."""
     n, shape, dtype = kernels.shape[-1], kernels.shape[:-2], data.dtype
     given_eps = eps(kernels) if jnp.issubdtype(kernels.dtype, jnp.floating) else sys.float_info.epsilon
     kernels = inputs.own(kernels, dtype)
@@ -249,7 +234,7 @@ def _reflection(v: Array) -> Array:
 def _from_roots(K: Array, weights: Weights, owners: Owners, intercept: bool) -> Decomposition:
     """Ridge regression on the kernels' square roots, in a basis for all the counted rows."""
     xp, n = namespace((K, weights)), len(weights.values)
-    root_w, (values, vectors) = xp.sqrt(weights.values), map_matrices(graded_eigh, K.reshape(-1, n, n))
+    root_w, (values, vectors) = xp.sqrt(weights.values), map_members(graded_eigh, K.reshape(-1, n, n))
     ratio = divide(values[:, 0], abs(values).max(axis=1))
     visible = _visible(values, values[:, -1:])
     # One kernel's SVD needs full rank. What this adds is far below rounding, and is taken out again.

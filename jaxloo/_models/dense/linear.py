@@ -2,17 +2,21 @@
 
 from typing import ClassVar, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxloo._contract.predictor import Predictor, WithCoefficients
 from jaxloo._core.chunks import any_in_batch
 from jaxloo._core.control import segment_reduce, stop_gradient, take
 from jaxloo._core.precision import eps
+from jaxloo._core.rows import map_rows
 from jaxloo._core.small import padded_to
-from jaxloo._core.tree import namespace, static
+from jaxloo._core.tree import fetched, namespace, static
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs import Names, read_new_rows
+from jaxloo._inputs.arrays import on_host
 from jaxloo._inputs.folds import Folds
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.dense.hat import Parameters, Parametrisation, Perturbation, ProjectedHat
@@ -33,6 +37,10 @@ class LinearPredictor(WithCoefficients):
 
     def read(self, new: ArrayLike) -> Numbers:
         return read_new_rows(new, self.centre.origin.shape[-1], self.column_names)
+
+    def uncentring(self) -> Array:
+        centre = fetched(self.centre)
+        return centre.origin + centre.offset
 
     def predict(self, parameters: Parameters, new: Array) -> Array:
         coef, origin = parameters["coef"], self.centre.origin
@@ -93,11 +101,37 @@ class Linear(Parametrisation):
         mean = hat.perturbed(self.centre.origin + self.centre.offset, self._mean_change)
         return hat.xp.column_stack([1 / hat.weights.total - Z @ mean, Z])
 
-    def column_df(self, hat: ProjectedHat) -> Array:
-        return hat.weights.values @ (self._Z(hat) * self.centre(self.X))
+    def column_df(self, hat: ProjectedHat, passed: Array | None = None) -> Array:
+        Z = self._Z(hat) if passed is None else hat.basis.whole @ (self._from_basis(hat) @ passed).T
+        return hat.weights.values @ (Z * self.centre(self.X))
 
-    def penalty_df(self, hat: ProjectedHat, count: int) -> Array:
-        return segment_reduce("add", self.column_df(hat)[self.supports[1]], self.supports[0], count)
+    def penalty_df(self, hat: ProjectedHat, count: int, passed: Array | None = None) -> Array:
+        return segment_reduce("add", self.column_df(hat, passed)[self.supports[1]], self.supports[0], count)
+
+    def prediction_variances(self, hat: ProjectedHat, new: Array) -> Array:
+        def of_rows(rows: Array) -> Array:
+            rows = hat.perturbed(self.centre(rows), lambda moved: -self._mean_change(moved)[None] * int(hat.intercept))
+            return (rows.T * self.inverse(hat, rows.T)).sum(axis=0) + int(hat.intercept) / hat.weights.total
+
+        return map_rows(of_rows, new.astype(self.X.dtype))
+
+    def coefficient_covariance(self, hat: ProjectedHat) -> Array:
+        xp, M = hat.xp, self.inverse(hat, hat.xp.eye(self.X.shape[1], dtype=self.X.dtype))
+        if not hat.intercept:
+            return (M + M.T) / 2
+        # The centre is held constant, so a change in the data moves the mean away from it.
+        away = hat.perturbed(0 * M[0], lambda moved: -M @ self._mean_change(moved))
+        first = xp.concatenate([(1 / hat.weights.total)[None], away])
+        return xp.concatenate([first[None], xp.concatenate([away[:, None], (M + M.T) / 2], axis=1)])
+
+    def name_of(self, z_free: np.ndarray) -> str:
+        column = self.strongest_column(z_free)
+        return f"Column {column if self.names is None else self.names[column]!r} of X"
+
+    def strongest_column(self, z_free: np.ndarray) -> int:
+        coefficients, X = jax.tree.map(on_host, (self.coefficients, self.X))
+        beta = coefficients(z_free.T, np.zeros((coefficients.coupling.shape[1], len(z_free))))
+        return int((abs(beta).max(axis=1) * np.ptp(X, axis=0)).argmax())
 
     def can_refit(self, at_zero: Array | bool) -> Array | bool:
         return (at_zero & is_dual(self.X, self.coefficients.penalised)) ^ True  # "not", for a bool or an array

@@ -41,7 +41,7 @@ class Projected(Smoother):
 
     @property
     def solves_in_numpy(self) -> bool:
-        return not self.refits_rows
+        return self.engine.uses_namespace and not self.refits_rows
 
     def prepared(self, log_lams: Numbers | None = None, direct: bool = False) -> Smoother:
         if self.floor is not None and log_lams is not None and log_lams.ndim == 1:
@@ -116,9 +116,10 @@ class Projected(Smoother):
         return True
 
     def first_order(self, change: Self) -> Smoother:
-        response = self.response
+        response = self.response.replace(offset=shifted(self.response.offset, change.response.offset))
         if change.response.y is not None:
-            response = self.respond(response.y + change.response.y).replace(missing=response.missing)
+            y = response.y + change.response.y
+            response = response.replace(y=y, summary=self.respond(y).summary)
         return FirstOrder(
             weights=shifted(self.weights, change.weights),
             response=response,

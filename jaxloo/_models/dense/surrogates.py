@@ -10,13 +10,14 @@ little, the inverse is D − DGD. Neither needs another factorisation.
 
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloo._core.compiled import numpy_or_jit
-from jaxloo._core.control import map_matrices, take
+from jaxloo._core.control import map_members, take
 from jaxloo._core.precision import eps, full_precision
 from jaxloo._core.rows import map_rows
 from jaxloo._core.tree import namespace
@@ -37,6 +38,8 @@ class Surrogate(Engine):
     C: Array
     g: Array
     labels: Array  # the penalty of each column of C
+
+    uses_namespace: ClassVar[bool] = False
 
     def at(self, log_lam: Array) -> "Updated":
         delta = (log_lam - self.anchor.log_lam) * self.anchor.engine.sign
@@ -64,10 +67,10 @@ def along_axes(engine: Stacked, log_lam: Array) -> Surrogate:
     for members in engine.owners.members:
         blocks = take(W2, members)
         if blocks.shape[1] <= blocks.shape[2]:
-            g, vectors = map_matrices(lapack.eigh, blocks @ blocks.mT)
+            g, vectors = map_members(lapack.eigh, blocks @ blocks.mT)
             directions = vectors.mT @ blocks
         else:
-            g, vectors = map_matrices(lapack.eigh, blocks.mT @ blocks)
+            g, vectors = map_members(lapack.eigh, blocks.mT @ blocks)
             directions = vectors.mT * xp.sqrt(xp.maximum(g, 0))[..., None]
         labels = xp.repeat(engine.owners.labels[members[:, 0]], g.shape[1])
         parts.append((directions.reshape(-1, W2.shape[1]), g.ravel(), labels))

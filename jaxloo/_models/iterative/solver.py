@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -50,6 +50,8 @@ class OperatorPredictor(WithCoefficients):
     coef_shape: tuple[int, ...] = static()
     dtype: np.dtype = static()
     column_names: Names = static()
+
+    has_errors: ClassVar[bool] = False
 
     def read(self, new: ArrayLike) -> Operator:
         new = by_name(new, self.column_names)

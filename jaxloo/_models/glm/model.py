@@ -1,0 +1,340 @@
+"""A model with a family: a dense smoother, whose basis and penalties serve another likelihood."""
+
+from typing import ClassVar, NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxloo._contract.costs import Costs
+from jaxloo._contract.family import Family
+from jaxloo._contract.predictor import Predictor
+from jaxloo._contract.smoother import Smoother
+from jaxloo._core.compiled import numpy_or_jit
+from jaxloo._core.control import map_members, stop_gradient
+from jaxloo._core.precision import is_untransformed
+from jaxloo._core.small import as_numpy, padded_to
+from jaxloo._core.tree import fetched, is_concrete, is_numpy, namespace, shifted, static
+from jaxloo._core.types import PyTree
+from jaxloo._inputs.weights import Weights
+from jaxloo._linalg.factorisations import inverted
+from jaxloo._models.dense.basis import Basis
+from jaxloo._models.dense.first_order import FirstOrderHat, first_order_hat
+from jaxloo._models.dense.hat import ProjectedHat
+from jaxloo._models.dense.projected import Projected
+from jaxloo._models.glm.newton import Mode, Problem, solve, solve_from
+from jaxloo._models.glm.solution import Anchor, FamilyHat, ProbedFamilyHat, WorkingHat
+from jaxloo._models.glm.span import Span
+
+_PASSES_PER_STEP = 25  # products like G in a step of a search, with the time that their calls take
+_COLUMNS_PER_ROW = 60  # a family's own work on a row costs about as much as so many more columns
+_SCAN_POINTS = 32
+_GUESS_POINTS = 16
+
+
+M = TypeVar("M", bound=Smoother)
+
+
+class Outcome(NamedTuple):
+    """A response's summary. As in any, each leaf ends in a targets axis."""
+
+    family: Family
+    level: Array  # (m, targets): the null model's η, or zero without an intercept
+    log_unit: Array  # the log of the null model's mean curvature
+    log_spread: Array  # (2, targets): how far the least and the greatest curvature may be from that
+    spread: Array  # a typical working residual
+
+
+class Start(NamedTuple):
+    log_lam: Array
+    mode: Mode
+
+
+class Generalised(Smoother):
+    """λ over the null model's curvature is the base's, so that every family looks alike to it."""
+
+    base: Projected  # its weights are constant, and its response is the null model's working one
+    start: Start | None = None  # a fit from which to begin the others
+    signs: Array | None = None  # (n, probes), if the leverages are estimated
+    shares: Array | None = None  # as in `Probed`
+    change: PyTree = None  # of the base's parametrisation, to first order
+    settled: bool = static(default=False)  # whether it is asked for no λ but its start's
+
+    uses_namespace: ClassVar[bool] = True
+
+    @property
+    def outcome(self) -> Outcome:
+        """Of the first target. All but the range see one at a time."""
+        return jax.tree.map(lambda a: a[..., 0], self.response.summary)
+
+    @property
+    def family(self) -> Family:
+        return self.response.summary.family
+
+    @property
+    def solves_in_numpy(self) -> bool:
+        return self.base.engine.uses_namespace
+
+    @property
+    def probe_shares(self) -> Array | None:
+        return self.shares
+
+    def probed(self, signs: Array) -> Self:
+        if self.family.has_classes:
+            raise TypeError("hutchinson needs one η a row, and the multinomial family has several.")
+        return self.replace(signs=signs, shares=np.ones(signs.shape[1], signs.dtype))
+
+    def _problem(self, log_lam: Array) -> tuple[ProjectedHat, Problem]:
+        hat = self.base.at(log_lam - self.outcome.log_unit)
+        return hat, self._problem_in(_prior(hat))
+
+    def unpenalised_problem(self) -> Problem:
+        """The fit at λ = ∞."""
+        active = _active_free(self.base.basis, self.base.weights)
+        model = self if self.family.free_range is None else self.with_free_parameters().fixed_at(0 * active[:1])
+        return model._problem_in(
+            _Prior(Span(parts=(self.base.basis.free,)), active, namespace(active).diag(1 - active))
+        )
+
+    def _problem_in(self, prior: "_Prior") -> Problem:
+        xp, outcome, (y, offset) = namespace(prior), self.outcome, (self.response.y, self.response.offset)
+        level = xp.broadcast_to(outcome.level[None], (len(y), len(outcome.level)))
+        if offset is not None:
+            level = level + offset.reshape(len(y), -1) @ outcome.family.contrasts.T.astype(y.dtype)
+        return Problem(
+            **prior._asdict(),
+            family=outcome.family,
+            y=xp.where(self.weights.counted[:, None], y, y[self.weights.values.argmax()][None]),
+            w=self.weights.values * xp.exp(-outcome.log_unit),
+            offset=level,
+            spread=outcome.spread,
+        )
+
+    def _mode(self, problem: Problem, log_lam: Array) -> Mode:
+        if self.start is None:
+            return solve(problem)
+        known = self.settled or (is_numpy((log_lam, self.start)) and np.array_equal(log_lam, self.start.log_lam))
+        return self.start.mode if known else solve_from(problem, self.start.mode)
+
+    def at(self, log_lam: Array) -> FamilyHat:
+        hat, problem = self._problem(log_lam)
+        mode = self._mode(problem, log_lam)
+        if self.change is not None:
+            hat = first_order_hat(hat, self.change, hat.weights, None)
+            problem, mode = _perturbed(problem, mode, hat)
+        fields = {"weights": self.weights, "response": self.response, "log_unit": self.outcome.log_unit}
+        exact = FamilyHat(**fields, gaussian=hat, problem=problem, mode=mode)
+        if self.signs is None or self.shares is None:
+            return exact
+        return ProbedFamilyHat(**vars(exact), signs=self.signs, shares=self.shares / self.shares.sum())
+
+    def log_lam_range(self) -> tuple[Array, Array]:
+        (low, high), summary = self.base.log_lam_range(), self.response.summary
+        least, most = summary.log_unit[None] + summary.log_spread
+        return namespace(low).maximum(low + least.min(), self.log_lam_floor()), high + most.max()
+
+    def log_lam_core(self) -> tuple[Array, Array]:
+        (low, high), log_unit = self.base.log_lam_core(), self.response.summary.log_unit
+        return low + log_unit.min(), high + log_unit.max()
+
+    def log_lam_floor(self) -> Array | float:
+        return self.base.log_lam_floor() + self.response.summary.log_unit.max()
+
+    def log_lam_guess(self) -> Array:
+        return _guess(_where_it_solves(self.base)) + fetched(self.response.summary.log_unit).mean()
+
+    def predictor(self) -> Predictor:
+        return self.base.predictor()
+
+    @property
+    def costs(self) -> Costs:
+        n, size = len(self.response.y), self.family.dimension * self.base.basis.width
+        return Costs(
+            step=_PASSES_PER_STEP * self.response.y.size * size * (size + _COLUMNS_PER_ROW),
+            footprint=self.base.costs.footprint + (n + 6 * size) * size,
+            scan_points=_SCAN_POINTS,
+            fold_factor=2.0,
+            iterative=True,
+        )
+
+    def padded(self, rows: int) -> Self:
+        signs = None if self.signs is None else padded_to(self.signs, rows)
+        return self.with_rows(rows).replace(base=self.base.padded(rows), signs=signs, start=None)
+
+    def unpadded(self, parameters: PyTree) -> PyTree:
+        return self.base.unpadded(parameters)
+
+    def near(self, log_lam: Array) -> Self:
+        if not self.has_one_column or log_lam.ndim > 1:
+            return self
+        return self.replace(start=_start(_where_it_solves(self), log_lam))
+
+    @property
+    def has_one_column(self) -> bool:
+        return self.response.y.shape[1] == 1
+
+    def taylor_model(self, log_lam: Array) -> Smoother:
+        if not self.has_one_column:
+            return self
+        start, base = _start(_where_it_solves(self), log_lam), self.base.taylor_model(self._of_base(log_lam))
+        return self.replace(start=start, settled=True, base=base)
+
+    def _of_base(self, log_lam: Array) -> Array:
+        log_unit = self.response.summary.log_unit
+        return log_lam - (np.asarray(log_unit) if is_numpy(log_lam) and is_concrete(log_unit) else log_unit)
+
+    def along_axes(self, log_lam: Array) -> Smoother:
+        if not self.has_one_column:
+            return self
+        start, anchor = _anchor(_where_it_solves(self), log_lam)
+        return Working(**{**vars(self), "start": start}, anchor=anchor)
+
+    def rough_model(self, log_lam: Array) -> Smoother | None:
+        if not self.has_one_column:
+            return None
+        return self.along_axes(log_lam).replace(base=self.base.taylor_model(self._of_base(log_lam)))
+
+    def with_free_parameters(self) -> Smoother:
+        if self.family.free_range is None:
+            return self
+        return WithShape(**{**vars(self), "penalty_shape": (self.penalty_count + 1,)})
+
+    @property
+    def holds_data_constant(self) -> bool:
+        return True
+
+    def first_order(self, change: Self) -> Smoother:
+        moved = shifted(*(model.replace(base=None, start=None) for model in (self, change)))
+        model = change.base.model if jax.tree.leaves(change.base.model) else None
+        return moved.replace(base=self.base, start=self.start, change=model)
+
+
+class Working(Generalised):
+    """The likeness that `WorkingHat` describes."""
+
+    anchor: Anchor
+
+    def at(self, log_lam: Array) -> WorkingHat:
+        assert self.start is not None
+        hat, problem = self._problem(log_lam)
+        fields = {"weights": self.weights, "response": self.response, "log_unit": self.outcome.log_unit}
+        return WorkingHat(**fields, gaussian=hat, problem=problem, mode=self.start.mode, old=self.anchor)
+
+
+class WithShape(Generalised):
+    """For a search, in which the log of the family's unknown parameter follows log λ."""
+
+    def fixed_at(self, x: Array) -> Generalised:
+        summary, shape = self.response.summary, self.base.penalty_shape
+        family = summary.family.at(namespace(x).broadcast_to(x[..., -1], summary.log_unit.shape))
+        response = self.response.replace(summary=summary._replace(family=family))
+        return Generalised(**{**vars(self), "penalty_shape": shape, "response": response})
+
+    def _problem(self, x: Array) -> tuple[ProjectedHat, Problem]:
+        return self.fixed_at(x)._problem(x[:-1])
+
+    def _of_base(self, x: Array) -> Array:
+        return super()._of_base(x[:-1])
+
+    def _extended(self, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        xp, k = namespace(ends), self.base.penalty_count
+        pairs = zip(ends, self.family.free_range or (), strict=True)
+        low, high = (xp.concatenate([end[:k], xp.full(1, more, end.dtype)]) for end, more in pairs)
+        return low, high
+
+    def log_lam_range(self) -> tuple[Array, Array]:
+        return self._extended(super().log_lam_range())
+
+    def log_lam_core(self) -> tuple[Array, Array]:
+        return self._extended(super().log_lam_core())
+
+    def log_lam_floor(self) -> Array | float:
+        return namespace(floor := super().log_lam_floor()).min(floor)
+
+    def log_lam_guess(self) -> Array:
+        guess = super().log_lam_guess()[: self.base.penalty_count]
+        return namespace(guess).pad(guess, (0, 1))
+
+    def along_axes(self, log_lam: Array) -> Smoother:
+        return self
+
+    def rough_model(self, log_lam: Array) -> None:
+        return None
+
+
+def _where_it_solves(model: M) -> M:
+    """In NumPy, for an eager call on data in the host's memory."""
+    return (as_numpy(model) if is_untransformed() and model.solves_in_numpy else None) or model
+
+
+@numpy_or_jit()
+def _start(model: Generalised, log_lam: Array) -> Start:
+    model, log_lam = stop_gradient((model, log_lam))
+    return Start(log_lam, model._mode(model._problem(log_lam)[1], log_lam))
+
+
+@numpy_or_jit()
+def _anchor(model: Generalised, log_lam: Array) -> tuple[Start, Anchor]:
+    hat = stop_gradient(model).at(stop_gradient(log_lam))
+    return Start(log_lam, hat.mode), hat.anchor()
+
+
+@numpy_or_jit()
+def _guess(base: Projected) -> Array:
+    """Where the null model's working response has its least GCV, along the diagonal of the core."""
+    xp, (low, high) = namespace(base), base.log_lam_core()
+    shares = np.linspace(0, 1, _GUESS_POINTS, dtype=low.dtype)[:, None]
+    points = (1 - shares) * low[None] + shares * high[None]
+
+    def gcv(log_lam: Array) -> Array:
+        hat = base.at(log_lam)
+        return hat.rss().sum() / hat.residual_df() ** 2
+
+    return points[xp.nanargmin(map_members(gcv, points))]
+
+
+class _Prior(NamedTuple):
+    span: Span
+    kept: Array
+    removed: Array
+
+
+def _active_free(basis: Basis, weights: Weights) -> Array:
+    """1 for each unpenalised column that is not zero."""
+    return namespace(basis).round(weights.values @ basis.free**2)
+
+
+def _prior(hat: ProjectedHat) -> _Prior:
+    """B, H and N. A column that is zero gets an N of 1, so that J is regular."""
+    xp, basis, shrinkage = hat.xp, hat.basis, hat.shrinkage
+    q, active = (
+        basis.free.shape[1],
+        xp.concatenate([_active_free(basis, hat.weights), basis.active.astype(basis.free.dtype)]),
+    )
+    columns = active[:, None] if shrinkage.diagonal else xp.diag(active)
+    kept, removed = hat.kept(columns), xp.concatenate([0 * columns[:q], shrinkage.removed(columns[q:])])
+    span = Span(parts=(basis.free, basis.penalised))
+    if shrinkage.diagonal:
+        return _Prior(span, kept[:, 0], xp.diag(removed[:, 0] + (1 - active)))
+    return _Prior(span, kept, removed + xp.diag(1 - active))
+
+
+def _perturbed(problem: Problem, mode: Mode, hat: FirstOrderHat) -> tuple[Problem, Mode]:
+    """The same, after a change in the data has added YBᵀ + BYᵀ to BHBᵀ.
+
+    Y's part inside the span changes H. Its part U outside becomes more columns, which are zero but have derivatives.
+    """
+    span, r = problem.span, problem.span.width
+    inside = span.coordinates(hat.weights.values[:, None] * hat.Y)
+    identity, zero, change = jnp.eye(r, dtype=inside.dtype), jnp.zeros_like(inside), inside + inside.T
+    kept = problem.kept if problem.kept.ndim == 2 else jnp.diag(problem.kept)
+    problem = problem.replace(
+        span=Span(parts=(*span.parts, hat.Y - span.times(inside))),
+        kept=jnp.block([[kept + change, identity], [identity, zero]]),
+        removed=jnp.block([[problem.removed - change, -identity], [zero, identity]]),
+    )
+    m, more = len(mode.v), ((0, 0), (0, r))
+    gram = jnp.pad(mode.gram.reshape(m, r, m, r), 2 * more).reshape(2 * m * r, -1)
+    newton = inverted(stop_gradient(problem.jacobian(gram))) + 0 * mode.inverse.sum()
+    return problem, Mode(jnp.pad(mode.v, more), jnp.pad(mode.z, more), gram, newton)

@@ -1,0 +1,214 @@
+"""The penalised fit at one λ, by Newton's method in the basis of the Gaussian smoother.
+
+That smoother keeps H of each coordinate and removes N = I − H, so its penalty is H⁻¹N. Writing the coordinates as
+z = Hv spares that inverse, and serves every λ from 0 to ∞, for tall or wide data and for kernels:
+
+    η = offset + Bz,     objective = Σw·d(y, η) + zᵀNv,
+    BᵀWg + Nv = 0,       with the Jacobian J = GH + N,     G = BᵀWCB.
+
+At a curvature of 1, J is the identity. So however collinear or badly scaled the data is, J is only as
+ill-conditioned as the curvatures are uneven.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array, lax
+
+from jaxloo._contract.family import Family
+from jaxloo._core.chunks import any_in_batch
+from jaxloo._core.closures import as_constant
+from jaxloo._core.control import cond, stop_gradient, while_loop
+from jaxloo._core.precision import eps, full_precision
+from jaxloo._core.tree import Tree, namespace, select
+from jaxloo._linalg.factorisations import inverted
+from jaxloo._linalg.tolerances import tolerance
+from jaxloo._models.glm.span import Span
+
+_MOST_STEPS = 200  # on an exponential tail η moves by 1 in each, so this reaches any mean that a float can hold
+_SUFFICIENT_DECREASE = 1e-4  # Armijo's share of what the slope promises
+_NOISE_ULPS = 16  # in the objective
+_SHORTEST_FRACTION = 2.0**-60  # of a step: from a mean of 1, a count of 1e18 needs this
+_LEAST_DAMPING, _DAMPING_FACTOR = 1e-6, 100  # Levenberg's, for a Jacobian that is singular, as Huber's may be
+_COLUMNS_PER_PASS = 64  # a new G costs a pass over B for each so many of its columns
+_MOST_ROUNDING = 1e-2  # in J⁻¹; with more, a small step is chance and not convergence
+
+
+class Mode(NamedTuple):
+    """The fit, and what Newton's method knew there."""
+
+    v: Array  # (m, r)
+    z: Array
+    gram: Array  # G
+    inverse: Array  # J⁻¹, or NaN if the method did not converge
+
+
+class Problem(Tree):
+    span: Span
+    kept: Array  # H, or its diagonal
+    removed: Array  # N
+    family: Family
+    y: Array  # (n, 1)
+    w: Array  # (n,), over the typical curvature
+    offset: Array  # (n, m)
+    spread: Array  # a typical change of η
+
+    def keep(self, columns: Array) -> Array:
+        """(I ⊗ H)·columns."""
+        blocks = columns.reshape(self.offset.shape[1], len(self.kept), -1)
+        kept = self.kept[None, :, None] * blocks if self.kept.ndim == 1 else self.kept[None] @ blocks
+        return kept.reshape(columns.shape)
+
+    def counted(self, eta: Array) -> Array:
+        """A row of weight zero may be so far out that its mean overflows."""
+        return namespace(eta).where(self.w[:, None] > 0, eta, 0)
+
+    def link(self, z: Array) -> Array:
+        return self.offset + self.span.times(z)
+
+    def deviance(self, eta: Array) -> Array:
+        return self.w @ self.family.deviance(self.y, self.counted(eta))[:, 0]
+
+    def slopes(self, eta: Array) -> tuple[Array, Array]:
+        """wg, (n, m), and wc, (n, m, m)."""
+        g, c = self.family.slopes(self.y, self.counted(eta))
+        return self.w[:, None] * g, self.w[:, None, None] * c.reshape(*g.shape, -1)
+
+    def penalty(self, v: Array, z: Array) -> Array:
+        return (z * (v @ self.removed.T)).sum()
+
+    def residual(self, g: Array, v: Array) -> Array:
+        return self.span.coordinates(g) + v @ self.removed.T
+
+    def jacobian(self, gram: Array) -> Array:
+        xp, m = namespace(gram), self.offset.shape[1]
+        return self.keep(gram).T + (self.removed if m == 1 else xp.kron(xp.eye(m, dtype=gram.dtype), self.removed))
+
+
+def applied(matrix: Array, v: Array) -> Array:
+    return (matrix @ v.ravel()).reshape(v.shape)
+
+
+class _State(NamedTuple):
+    mode: Mode
+    eta: Array
+    size: Array  # of the last step, relative to η
+    stale: Array  # whether the next step needs a new G
+    damping: Array
+    steps: Array
+    converged: Array
+
+
+def solve(problem: Problem, v: Array | None = None) -> Mode:
+    """The fit, from zero or from `v`. It has no derivative."""
+    return as_constant(_iterate, problem, v, None)
+
+
+def solve_from(problem: Problem, near: Mode) -> Mode:
+    """The same, from the fit at another λ."""
+    return as_constant(_continue, problem, near)
+
+
+def _continue(problem: Problem, near: Mode) -> Mode:
+    """The old G gives the first step, and serves for as long as it converges fast."""
+    first = inverted(problem.jacobian(near.gram))
+    target = applied(near.gram, near.z) - problem.span.coordinates(problem.slopes(problem.link(near.z))[0])
+    v = applied(first, target)
+    return _iterate(problem, v, near._replace(inverse=first))
+
+
+def _iterate(problem: Problem, v: Array | None, near: Mode | None) -> Mode:
+    xp, dtype, (m, r) = namespace(problem), problem.y.dtype, (problem.offset.shape[1], problem.span.width)
+    zero, one, identity = xp.zeros((m, r), dtype), xp.ones((), dtype), xp.eye(m * r, dtype=dtype)
+    goal, floor, passes = tolerance(zero), math.sqrt(tolerance(zero)), m * r // _COLUMNS_PER_PASS
+
+    def relative(change: Array, eta: Array) -> Array:
+        return abs(problem.counted(change)).max() / (abs(problem.counted(eta - problem.offset)).max() + problem.spread)
+
+    def step(state: _State) -> _State:
+        (v, z, *factors), eta, (g, c) = state.mode, state.eta, problem.slopes(state.eta)
+
+        def factorised() -> list[Array]:
+            gram = problem.span.gram(c)
+            return [gram, inverted(problem.jacobian(gram + state.damping * identity))]
+
+        fresh = xp.asarray(True) if not passes else state.stale if xp is np else any_in_batch(state.stale)
+        gram, newton = cond(fresh, factorised, lambda: factors) if passes else factorised()
+        residual = problem.residual(g, v)
+        dv = -applied(newton, residual)
+        dz = problem.keep(dv)
+        change = problem.span.times(dz)
+        size, fraction = relative(change, eta), _line_search(problem, (v, z, eta), (dv, dz, change), g, residual)
+
+        # Rounding may stop the steps from shrinking before they reach the goal.
+        settled = (size <= goal) | ((size <= floor) & (size > state.size / 2))
+        rate = xp.where(fresh, size, size / state.size)
+        remaining = xp.log(goal / size) / xp.log(rate)
+        moved = select(fraction > 0, (v + fraction * dv, z + fraction * dz, eta + fraction * change), (v, z, eta))
+        eased = xp.where((state.damping > _LEAST_DAMPING**2) & ~settled, state.damping / _DAMPING_FACTOR, 0)
+        failed = fresh & (fraction == 0)
+        return _State(
+            mode=Mode(*moved[:2], gram, newton),
+            eta=moved[2],
+            size=size,
+            stale=settled | (fraction < 1) | ~((rate < 1) & (remaining > 1) & (remaining < passes + 1)),
+            damping=xp.where(failed, xp.maximum(_DAMPING_FACTOR * state.damping, _LEAST_DAMPING), eased),
+            steps=state.steps + 1,
+            converged=fresh & settled & (state.damping == 0),
+        )
+
+    no, mode, eta = xp.asarray(False), Mode(zero, zero, identity, identity), problem.offset
+    state = _State(mode, eta, np.inf * one, ~no, 0 * one, xp.asarray(0, np.int32), no)
+    if v is not None:
+        z = problem.keep(v)
+        warm = state._replace(mode=(near or mode)._replace(v=v, z=z), eta=problem.link(z))
+        warm = warm if near is None else warm._replace(size=one, stale=no)
+        state = select(problem.deviance(warm.eta) + problem.penalty(v, z) <= problem.deviance(eta), warm, state)
+
+    def going(state: _State) -> Array:
+        return ~state.converged & (state.steps < _MOST_STEPS) & (state.damping < 1 / eps(zero))
+
+    end = while_loop(going, step, state)
+    resolved = eps(zero) * abs(end.mode.inverse).max(initial=0) * abs(end.mode.gram).max(initial=0) < _MOST_ROUNDING
+    return end.mode._replace(inverse=xp.where(end.converged & resolved, end.mode.inverse, np.nan))
+
+
+Point = tuple[Array, Array, Array]  # v, z and η
+
+
+def _line_search(problem: Problem, point: Point, step: Point, g: Array, residual: Array) -> Array:
+    """The longest of 1, ½, ¼, … of the step that lowers the objective enough, or 0."""
+    xp = namespace(point)
+
+    def objective(fraction: Array | float) -> Array:
+        v, z, eta = (a + fraction * change for a, change in zip(point, step, strict=True))
+        return problem.deviance(eta) + problem.penalty(v, z)
+
+    start, slope = problem.deviance(point[2]) + problem.penalty(*point[:2]), 2 * (residual * step[1]).sum()
+    noise = _NOISE_ULPS * eps(start) * (abs(start) + (abs(g) * (abs(problem.counted(point[2])) + problem.spread)).sum())
+
+    def too_long(fraction: Array) -> Array:
+        enough = objective(fraction) <= start + _SUFFICIENT_DECREASE * fraction * xp.minimum(slope, 0) + noise
+        return ~enough & (fraction > 0)
+
+    def halved(fraction: Array) -> Array:
+        return xp.where(fraction > _SHORTEST_FRACTION, fraction / 2, 0)
+
+    return while_loop(too_long, halved, xp.isfinite(slope).astype(start.dtype))
+
+
+def with_derivatives(problem: Problem, v: Array, newton: Array) -> Array:
+    """The solution `v`, whose derivatives of every order come from the equation that it solves. `newton` is J⁻¹."""
+    v, newton = stop_gradient((v, newton))
+
+    @full_precision
+    def equation(v: Array) -> Array:
+        return problem.residual(problem.slopes(problem.link(problem.keep(v)))[0], v)
+
+    def by_inverse(jacobian: Callable[[Array], Array], right: Array) -> Array:
+        forwards, backwards = (full_precision(lambda _, b, a=a: applied(a, b)) for a in (newton, newton.T))
+        return lax.custom_linear_solve(jacobian, right, forwards, backwards)
+
+    return lax.custom_root(equation, v, lambda _, v: v, by_inverse)

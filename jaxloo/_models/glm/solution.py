@@ -1,0 +1,365 @@
+"""A model with a family at one λ. Its last Newton step is a linear smoother, which gives the leverages."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxloo._contract.data import Response
+from jaxloo._contract.family import Family
+from jaxloo._contract.smoother import Deletion, Hat, Loss
+from jaxloo._core.precision import eps
+from jaxloo._core.tree import is_numpy
+from jaxloo._core.types import PyTree
+from jaxloo._inputs.folds import Folds
+from jaxloo._linalg.arithmetic import divide, masked, squares
+from jaxloo._linalg.factorisations import inverted, log_abs_det, solve
+from jaxloo._linalg.tolerances import RANK_ULPS
+from jaxloo._models.dense.hat import Parameters, ProjectedHat
+from jaxloo._models.glm.folds import fold_shifts
+from jaxloo._models.glm.newton import Mode, Problem, applied, with_derivatives
+
+# Once the mean curvature is below this share of the null model's, the classes are separated, and one step no longer
+# tells how a refit would move the boundary.
+_SEPARATED = 0.01
+
+
+class FamilyHat(Hat):
+    """It has one target. Here g and c include the weights, and Σ = HJ⁻¹ is the covariance of the coordinates."""
+
+    gaussian: ProjectedHat  # at the same λ over the typical curvature
+    problem: Problem
+    mode: Mode
+    log_unit: Array  # the log of that curvature
+
+    @property
+    def family(self) -> Family:
+        return self.problem.family
+
+    @functools.cached_property
+    def v(self) -> Array:
+        v = self.mode.v + 0 * self.mode.inverse.sum()  # NaN unless it converged
+        return v if is_numpy(v) else with_derivatives(self.problem, v, self.mode.inverse)
+
+    @functools.cached_property
+    def z(self) -> Array:
+        return self.problem.keep(self.v)
+
+    @functools.cached_property
+    def eta(self) -> Array:
+        return self.problem.link(self.z)
+
+    @functools.cached_property
+    def slopes(self) -> tuple[Array, Array]:
+        return self.problem.slopes(self.eta)
+
+    @functools.cached_property
+    def gram(self) -> Array:
+        return self.mode.gram if is_numpy(self.v) else self.problem.span.gram(self.slopes[1])
+
+    @functools.cached_property
+    def newton(self) -> Array:
+        """J⁻¹."""
+        return self.mode.inverse if is_numpy(self.v) else inverted(self.problem.jacobian(self.gram))
+
+    @functools.cached_property
+    def covariance(self) -> Array:
+        return self.problem.keep(self.newton)
+
+    @functools.cached_property
+    def variances(self) -> Array:
+        """q, (n, m, m)."""
+        return self.problem.span.variances(self.covariance)
+
+    # The fit.
+
+    def _shown(self, eta: Array) -> Array:
+        """η as users see it, from one that includes the offset."""
+        offset, contrasts = self.response.offset, self.family.contrasts.astype(eta.dtype)
+        link = eta @ contrasts
+        return link if offset is None or not self.family.has_classes else link + offset[..., 0].mean(1, keepdims=True)
+
+    def _by_target(self, array: Array) -> Array:
+        """A result for each class is one target's."""
+        return array[..., None] if self.family.has_classes else array
+
+    @functools.cached_property
+    def _parameters(self) -> Parameters:
+        """The Gaussian smoother's, for the response whose fit is η."""
+        level, pull = self.response.summary.level[:, 0], divide(self.slopes[0], self.gaussian.weights.values[:, None])
+        y = level[None] + self.problem.span.times(self.z) - pull
+        return self.gaussian.parameters_for(y @ self.family.contrasts.astype(y.dtype))
+
+    def parameters(self) -> PyTree:
+        return jax.tree.map(self._by_target, self._parameters)
+
+    def _in_every_row(self, eta: Array) -> Array:
+        """As users see it. A row of weight zero may lie outside the span of the others."""
+        if not self.weights.given:
+            return self._shown(eta)
+        predicted = self.gaussian.model.predict_own_rows(self._parameters)
+        offset = 0 if self.response.offset is None else self.response.offset.reshape(predicted.shape)
+        return self.xp.where(self.weights.counted[:, None], self._shown(eta), predicted + offset)
+
+    def link(self) -> Array:
+        return self._by_target(self._in_every_row(self.eta))
+
+    def mean(self, link: Array) -> Array:
+        return self._by_target(self.family.mean(link.reshape(len(link), -1)))
+
+    def fitted(self) -> Array:
+        return self.mean(self.link())
+
+    def _errors(self, link: Array) -> Array:
+        return self._by_target(self.family.observed(self.response.y)) - self.mean(link)
+
+    def residuals(self) -> Array:
+        return self._errors(self.link())
+
+    def with_uncounted_rows(self, errors: Array) -> Array:
+        missing = self.response.missing
+        return errors if missing is None else self.xp.where(self._by_target(missing), np.nan, errors)
+
+    def rss(self) -> Array:
+        """The deviance."""
+        return (self.xp.exp(self.log_unit) * self.problem.deviance(self.eta))[None]
+
+    def df(self) -> Array:
+        return (self.covariance * self.gram).sum() + 0 * self.v.sum()
+
+    def residual_df(self) -> Array:
+        return self.weights.count - self.df()
+
+    def scale(self) -> Array:
+        w, problem = self.weights, self.problem
+        if self.family.has_unit_scale:
+            return 1 + 0 * self.v.sum()[None]
+        return (
+            w.values
+            @ self.family.pearson(problem.y, problem.counted(self.eta), w.values / w.total)
+            / self.residual_df()
+        )
+
+    @property
+    def _passed(self) -> Array:
+        """J⁻¹G, summed over η's coordinates."""
+        self._check_unperturbed()
+        m, r = self.v.shape
+        return self.xp.einsum("aiaj->ij", (self.newton @ self.gram).reshape(m, r, m, r))
+
+    def _check_unperturbed(self) -> None:
+        if self.problem.span.width != self.gaussian.basis.width:
+            raise TypeError("Under a family, standard errors and each term's df have no derivatives in the predictors.")
+
+    def penalty_df(self, count: int) -> Array:
+        return self.gaussian.model.penalty_df(self.gaussian, count, self._passed)
+
+    def column_df(self) -> Array:
+        return self.gaussian.model.column_df(self.gaussian, self._passed)
+
+    def _posterior(self, gaussian: Array, quadratic_form: Callable[[Array], Array]) -> Array:
+        """From the Gaussian smoother's, since Σ = H − HΘH with Θ = J⁻¹(G − I)."""
+        self._check_unperturbed()
+        xp, (m, r), contrasts = self.xp, self.v.shape, self.family.contrasts.astype(self.v.dtype)
+        theta = (self.newton @ (self.gram - xp.eye(m * r, dtype=self.v.dtype))).reshape(m, r, m, r)
+        each = [
+            (c @ c) * gaussian - quadratic_form(xp.einsum("a,aibj,b->ij", c, theta, c, optimize=True))
+            for c in contrasts.T
+        ]
+        return xp.exp(-self.log_unit) * (xp.stack(each, axis=-1) if self.family.has_classes else each[0])
+
+    @property
+    def _of_basis(self) -> Parameters:
+        """The Gaussian smoother's parameters for each column of B."""
+        return self.gaussian.parameters_for(self.gaussian.basis.whole)
+
+    def prediction_variances(self, new: PyTree) -> Array:
+        t = self.gaussian.model.predictor().predict(self._of_basis, new)
+        return self._posterior(self.gaussian.prediction_variances(new), lambda theta: ((t @ theta) * t).sum(axis=1))
+
+    def coefficient_covariance(self) -> Array:
+        gaussian, parameters = self.gaussian.coefficient_covariance(), self._of_basis
+        t = self.xp.concatenate([parameters["level"][None], parameters["coef"]])[-len(gaussian) :]
+        return self._posterior(gaussian, lambda theta: t @ (theta + theta.T) @ t.T / 2)
+
+    def distrust(self) -> Array:
+        curvature = self.xp.einsum("iaa->", self.slopes[1]) / (len(self.v) * self.weights.total)
+        return self.xp.maximum(_SEPARATED / curvature - 1, 0) ** 2
+
+    def reml(self) -> Array:
+        xp, hat, m = self.xp, self.gaussian, len(self.v)
+        log_removed, contrasts = hat.log_determinant()
+        free = self.weights.count - contrasts
+        # The basis's weights are constant, but the value is measured from log det XᵀWX of the unpenalised columns.
+        moved = (self.weights.values - hat.weights.values) @ squares(hat.basis.free, 1)
+        log_det = log_abs_det(self.problem.jacobian(self.gram)) + m * (free * self.log_unit - log_removed - moved)
+        deviance = self.rss()[0] + xp.exp(self.log_unit) * self.problem.penalty(self.v, self.z)
+        score = self.family.minus_log_likelihood(self.problem.y, self.weights, deviance, contrasts) + log_det / 2
+        return xp.where((log_removed == -np.inf) | (contrasts <= 0), np.inf, score)[None]
+
+    # Leaving out rows.
+
+    def leverages(self) -> Array:
+        return (self.slopes[1] * self.variances).sum(axis=(1, 2))
+
+    def complements(self) -> Array:
+        return self.xp.where(self._undefined, 0, 1 - self.leverages())
+
+    @functools.cached_property
+    def _undefined(self) -> Array:
+        saturated = len(self.v) - self.leverages() <= RANK_ULPS * eps(self.v)
+        return (self.gaussian.basis.pinned | saturated) & self.weights.counted
+
+    def _without_own_row(self, right: Array) -> Array:
+        """(I − cq)⁻¹·right in each row, (n, m, columns)."""
+        xp, m, defined = self.xp, len(self.v), ~self._undefined[:, None, None]
+        if m == 1:
+            return divide(right, self.complements()[:, None, None], defined)
+        system = xp.eye(m, dtype=right.dtype)[None] - masked(self.slopes[1] @ self.variances, defined)
+        return (np.linalg.solve if xp is np else jax.vmap(solve))(system, right)
+
+    def loo_shifts(self) -> Array:
+        """η̃ − η: one Newton step towards the fit without each row."""
+        return (self.variances * self._without_own_row(self.slopes[0][:, :, None]).mT).sum(axis=2)
+
+    def loo_link(self) -> tuple[Array, Array]:
+        return self._by_target(self._in_every_row(self.eta + self.loo_shifts())), self._undefined
+
+    def loo_residuals(self) -> tuple[Array, Array]:
+        link, undefined = self.loo_link()
+        return self._errors(link), undefined
+
+    def _losses(self, shifts: Array, loss: Loss | None) -> Array:
+        """The deviances, or else the user's loss of y − μ, summed over any classes."""
+        eta, y = self.problem.counted(self.eta + shifts), self.problem.y
+        if loss is None:
+            return self.family.deviance(y, eta)
+        return loss(self.family.observed(y) - self.family.mean(self._shown(eta))).sum(axis=1, keepdims=True)
+
+    def loo_losses(self, loss: Loss | None) -> tuple[Array, Array]:
+        return self._losses(self.loo_shifts(), loss), self._undefined
+
+    def fold_losses(self, folds: Folds, loss: Loss | None) -> tuple[Array, Array]:
+        mode = Mode(self.v, self.z, self.gram, self.newton)
+        shifts, undefined = fold_shifts(self.problem, mode, self.eta, self.slopes, self.gaussian, folds)
+        return self._losses(masked(shifts, ~undefined[:, None]), loss), undefined
+
+    def deletion(self) -> Deletion:
+        if self.family.has_classes:
+            raise TypeError("influence needs one η a row, and the multinomial family has several; use hat_diag.")
+        xp, (g, c), q, unit = self.xp, self.slopes, self.variances[:, 0], self.xp.exp(self.log_unit)
+        pull = (
+            xp.where(self._undefined[:, None], np.nan, -self._without_own_row(g[:, :, None])[:, 0])
+            * xp.sqrt(unit / self.scale())[None]
+        )
+        own = self.weights.values[:, None] * self._losses(0 * g, None) / self.scale()[None]
+        studentized = xp.sign(pull) * xp.sqrt(own + pull**2 * q * self.complements()[:, None])
+        Z, changes = self.gaussian.coefficient_weights(), None
+        if Z is not None:
+            # Row i of Z becomes the coefficients' covariance with ηᵢ.
+            span, excess = self.problem.span, c[:, 0] - self.gaussian.weights.values[:, None]
+            Z = Z - span.times(span.coordinates(excess * Z) @ self.covariance)
+            changes = (Z / xp.sqrt(c[:, 0, 0] @ Z**2)[None])[:, :, None] * pull[:, None]
+        return Deletion(studentized, pull**2 * q / self.df(), pull * xp.sqrt(q), changes)
+
+    def anchor(self) -> "Anchor":
+        xp, (g, c), m = self.xp, self.slopes, len(self.v)
+        odds = self._without_own_row(xp.broadcast_to(xp.eye(m, dtype=g.dtype)[None], c.shape))
+        gradient, deviance = self.problem.span.coordinates(g), self.problem.deviance(self.eta)
+        return Anchor(g, c, self.eta, gradient, deviance, self.df(), self.distrust(), self.variances @ odds)
+
+    def on(self, response: Response) -> Self:
+        raise TypeError("A model with a family is not linear in y, so it cannot be applied to another response.")
+
+
+class ProbedFamilyHat(FamilyHat):
+    """q is estimated, without dividing by the curvature. With Q = BΣBᵀ it has two parts: the diagonal of QCQ, which
+    is a mean of squares, and that of Q − QCQ, which is small unless the penalty is strong.
+    """
+
+    signs: Array  # (n, probes)
+    shares: Array
+
+    @functools.cached_property
+    def _estimates(self) -> tuple[Array, Array]:
+        """Of q and of 1 − h."""
+        xp, span, c, w = self.xp, self.problem.span, self.slopes[1][:, 0], self.weights.values[:, None]
+        root_c, root_w = (xp.sqrt(xp.where(a > 0, a, 1)) * (a > 0).astype(a.dtype) for a in (c, w))
+        from_noise = span.times(span.coordinates(root_c * self.signs) @ self.covariance)
+        smoothed = span.coordinates(root_w * self.signs) @ self.covariance
+        from_prior = span.times(smoothed - smoothed @ self.gram @ self.covariance)
+        rest = divide(from_prior * self.signs, root_w) @ self.shares
+        least = (self.signs - root_c * from_noise) ** 2 @ self.shares  # ((I − H)²)ᵢᵢ
+        return from_noise**2 @ self.shares + rest, xp.maximum(least + c[:, 0] * rest, least / 2)
+
+    @property
+    def variances(self) -> Array:  # type: ignore[override]
+        return self._estimates[0][:, None, None]
+
+    @property
+    def _undefined(self) -> Array:  # type: ignore[override]
+        return self.gaussian.basis.pinned & self.weights.counted
+
+    def complements(self) -> Array:
+        return self.xp.where(self._undefined, 0, self._estimates[1])
+
+    def fold_losses(self, folds: Folds, loss: Loss | None) -> tuple[Array, Array]:
+        raise TypeError("fold_cv and exact=True need an exact smoother, and this one estimates its leverages.")
+
+
+class Anchor(NamedTuple):
+    """What a fit at one λ knew of its rows."""
+
+    g: Array
+    c: Array
+    eta: Array
+    gradient: Array  # BᵀWg
+    deviance: Array
+    df: Array
+    distrust: Array
+    gains: Array  # q(I − cq)⁻¹
+
+
+class WorkingHat(FamilyHat):
+    """A cheap likeness at another λ. It keeps the anchor's curvatures, which makes the deviance a quadratic, and it
+    moves every row's odds h/(1 − h) in step with their mean's.
+    """
+
+    old: Anchor
+
+    @property
+    def gram(self) -> Array:  # type: ignore[override]
+        return self.mode.gram
+
+    @functools.cached_property
+    def newton(self) -> Array:
+        return inverted(self.problem.jacobian(self.gram))
+
+    @functools.cached_property
+    def v(self) -> Array:
+        return applied(self.newton, applied(self.gram, self.mode.z) - self.old.gradient)
+
+    @functools.cached_property
+    def slopes(self) -> tuple[Array, Array]:
+        anchor = self.old
+        return anchor.g + (anchor.c * (self.eta - anchor.eta)[:, None]).sum(axis=2), anchor.c
+
+    def rss(self) -> Array:
+        change = self.z - self.mode.z
+        growth = (change * (2 * self.old.gradient + applied(self.gram, change))).sum()
+        return (self.xp.exp(self.log_unit) * (self.old.deviance + growth))[None]
+
+    def distrust(self) -> Array:
+        return self.old.distrust
+
+    @property
+    def _undefined(self) -> Array:  # type: ignore[override]
+        return self.gaussian.basis.pinned & self.weights.counted
+
+    def loo_shifts(self) -> Array:
+        room = len(self.v) * self.weights.count
+        odds = self.df() / (room - self.df()) * (room - self.old.df) / self.old.df
+        return odds * (self.old.gains * self.slopes[0][:, None]).sum(axis=2)

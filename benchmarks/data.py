@@ -36,12 +36,12 @@ def grid(points):
     return np.linspace(np.log(1e-1), np.log(1e5), points)
 
 
-def smooth_effects(random, n, terms):
+def smooth_effects(random, n, terms, noise=1):
     n = scaled(n)
     x = random.uniform(size=(n, terms))
     effects = np.sin(2 * np.pi * x * random.uniform(0.3, 2.5, terms)) * random.uniform(0, 1, terms)
     effects[:, 3::4] = 0
-    return x, effects.sum(axis=1) + random.normal(size=n)
+    return x, effects.sum(axis=1) + noise * random.normal(size=n)
 
 
 def p_splines(n, terms, k):
@@ -97,3 +97,37 @@ def hidden_layer(n, p):
 
 
 MEDIUM = linear(20_000, 200)
+
+
+def labelled(n, p, classes=2, new=20_000):
+    """Singular values that fall like 1/√k, and labels that a logistic model gives. Then new rows and theirs."""
+
+    def data(random):
+        rows, rank = scaled(n), min(p, 2 * scaled(n))
+        X = (random.normal(size=(rows + new, rank)) / np.sqrt(np.arange(1, rank + 1))) @ random.normal(size=(rank, p))
+        X /= X.std()
+        link = X @ random.normal(size=(p, classes)) * 1.5 / np.sqrt(p)
+        y = np.argmax(link + random.gumbel(size=link.shape), axis=1)
+        return X[:rows], y[:rows], X[rows:], y[rows:]
+
+    return data
+
+
+def additive_outcomes(n, terms, family, levels=0):
+    """Columns and y, then as many new rows and theirs. With `levels`, the last column is a factor."""
+
+    def data(random):
+        x, link = smooth_effects(random, 2 * n, terms, noise=0)
+        link = link / 2 if family == "poisson" else link
+        if levels:
+            x = np.column_stack([x, codes := random.integers(levels, size=len(x))])
+            link = link + 0.5 * random.normal(size=levels)[codes]
+        draws = {
+            "gaussian": lambda: link + random.normal(size=len(x)),
+            "binomial": lambda: 1.0 * (link + random.logistic(size=len(x)) > 0),
+            "poisson": lambda: 1.0 * random.poisson(np.exp(link)),
+        }
+        (x, x_new), (y, y_new) = np.split(x, 2), np.split(draws[family](), 2)
+        return x, y, x_new, y_new
+
+    return data

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,23 @@ def same(ours, theirs, allowed=1e-6):
 def no_worse(ours, theirs, allowed=2e-4):
     excess = np.max(ours / theirs - 1)
     return excess <= allowed, f"score {excess:+.0e}"
+
+
+def as_good(ours, theirs):
+    """For errors on new data."""
+    return no_worse(ours, theirs, allowed=5e-3)
+
+
+def then(work, answer):
+    """A call that times `work()`, but not `answer` of its result."""
+
+    def call():
+        start = time.perf_counter()
+        result = jax.block_until_ready(work())
+        seconds = time.perf_counter() - start
+        return Timed(np.asarray(answer(result)), seconds)
+
+    return call
 
 
 class Row(NamedTuple):

@@ -1,6 +1,5 @@
 """First calls, and loops in which no shape comes twice. Compiling is included."""
 
-import functools
 import importlib
 import itertools
 
@@ -12,7 +11,7 @@ from scipy.interpolate import make_smoothing_spline
 
 import jaxloo as jl
 from benchmarks.data import additive_rows, linear, noisy_sine
-from benchmarks.row import Row, no_worse, scaled
+from benchmarks.row import Row, as_good, scaled
 from benchmarks.rows.gradients import step_row
 from benchmarks.rows.ridge import tuned
 
@@ -120,7 +119,7 @@ def what_many_shapes_leave(*tables):
 
 def cold(work, data, ours, peer=None, **more):
     """Where there is a peer, the answers are errors on new data."""
-    return Row(work, data, ours, peer, functools.partial(no_worse, allowed=5e-3), first_call=True, **more)
+    return Row(work, data, ours, peer, as_good, first_call=True, **more)
 
 
 UNIT = "first-call"  # its peer's time is the unit U

@@ -1,13 +1,11 @@
 """Kernel ridge and local regression."""
 
-import time
-
 import jax
 import numpy as np
 
 import jaxloo as jl
 from benchmarks.data import noisy_sine, rbf_rows
-from benchmarks.row import Row, Timed, no_worse
+from benchmarks.row import Row, no_worse, then
 
 
 def tune_kernel(X, y):
@@ -24,13 +22,7 @@ def kernel_ridge_cv(X, y):
     smoother = jl.kernel_ridge(jl.rbf(X, length_scale=2.0), y)
     model = KernelRidgeCV(np.geomspace(1e-4, 1e2, 20), kernel="rbf", kernel_params={"gamma": 1 / 8})
 
-    def call():
-        start = time.perf_counter()
-        alpha = model.fit(X, y).best_alphas_[0]
-        seconds = time.perf_counter() - start
-        return Timed(jl.loo(smoother, np.log(alpha)), seconds)
-
-    return call
+    return then(lambda: model.fit(X, y).best_alphas_[0], lambda alpha: jl.loo(smoother, np.log(alpha)))
 
 
 def tune_length_scales(X, y):

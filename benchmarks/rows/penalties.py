@@ -54,7 +54,7 @@ ROWS = {
     ),
     "many-penalties": Row("the same, 20,000 rows, 60 of 12", p_splines(20_000, 60, 12), tune_blocks, magic, no_worse),
     "groups": Row("LOO optimum, 3,000×600 in 12 groups", grouped, tune_groups, group_ridge_cv, no_worse),
-    "additive": Row(
+    "additive-gcv": Row(
         "GCV optimum from raw columns, 50,000 rows, 20 P-splines of 20",
         additive_rows(50_000, 20),
         tune_additive(20, jl.gcv),

@@ -33,6 +33,10 @@ class Family(Tree):
         """g = ½∂d/∂η, and the curvature c = ½∂²d/∂η², which is (n, 1) or (n, dimension, dimension)."""
 
     @abstractmethod
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        """∂tr(cq)/∂η, for a constant q, (n, dimension, dimension)."""
+
+    @abstractmethod
     def mean(self, link: Array) -> Array:
         """From η as users see it."""
 

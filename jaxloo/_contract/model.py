@@ -164,7 +164,7 @@ class Model(Data):
         return self
 
     def rough_model(self, log_lam: Array) -> "Model | None":
-        """A surrogate whose Hessian is only close, if that is much cheaper than `taylor_model`'s."""
+        """A surrogate that is much cheaper than `taylor_model`. Its Hessian is close, and its REML gradient right."""
         return None
 
     def log_lam_guess(self) -> Array | None:

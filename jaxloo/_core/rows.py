@@ -17,13 +17,14 @@ from jaxloo._core.types import PyTree, T
 BLOCK_NUMBERS = 2**19  # 4 MB, which a CPU's cache holds beside the results
 _LEAST_BLOCKS = 6  # fewer gain less from the cache than their loop costs
 _LEAST_BLOCK_ROWS = 384  # with fewer, a block's products are too thin to run at full speed
+_LEAST_NUMPY_ROWS = 2048  # BLAS wants more, since each of its calls packs the other factor again
 _ACCELERATOR_BLOCKS = 256  # of those in one block on an accelerator, which wants few, large products
 
 
 def _in_blocks(run: Callable[[int], T], trees: PyTree, width: int | None = None, axis: int = 0) -> T:
     """`run(count)`, for the number of blocks that suits the platform."""
     arrays = jax.tree.leaves(trees)
-    n, least = arrays[0].shape[axis], _LEAST_BLOCK_ROWS if width is None else 1
+    n, least = arrays[0].shape[axis], 1 if width else _LEAST_NUMPY_ROWS if is_numpy(arrays) else _LEAST_BLOCK_ROWS
     width = width or max(a.size // max(n, 1) for a in arrays)
     count = max(1, n // max(least, BLOCK_NUMBERS // max(width, 1)))
     count = 1 if n * width < _LEAST_BLOCKS * BLOCK_NUMBERS else count

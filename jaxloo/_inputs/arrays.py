@@ -14,12 +14,11 @@ from jax.typing import DTypeLike
 from narwhals import Series
 
 from jaxloo._core.precision import immediately
-from jaxloo._core.small import as_small, in_numpy_if_small
+from jaxloo._core.small import aligned, as_small, in_numpy_if_small
 from jaxloo._core.tree import is_concrete
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs import times
 from jaxloo._inputs.frames import as_frame, as_series, is_categorical, place
-from jaxloo._linalg.host import aligned
 
 
 class Cells(NamedTuple):

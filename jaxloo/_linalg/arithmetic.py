@@ -22,6 +22,8 @@ def masked(array: Array, mask: Array | bool) -> Array:
 
 
 def squares(matrix: Array, axis: int | None = None) -> Array:
+    if isinstance(matrix, np.ndarray) and matrix.ndim == 2 and axis == 1:
+        return np.einsum("ij,ij->i", matrix, matrix)  # with no copy of what may be the data
     return (matrix * matrix).sum(axis=axis)
 
 

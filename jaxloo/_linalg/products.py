@@ -1,15 +1,16 @@
-"""Products with tall matrices: by XLA in blocks, by the host's BLAS where that is faster, or by NumPy on its arrays."""
+"""Products with tall matrices: in blocks of rows, by XLA or by NumPy."""
 
 import itertools
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxloo._core.rows import map_rows, sum_rows
-from jaxloo._core.tree import Tree, namespace
-from jaxloo._core.types import PyTree
-from jaxloo._linalg import host
+from jaxloo._core.small import aligned
+from jaxloo._core.tree import is_numpy, namespace
+from jaxloo._core.types import Numbers, PyTree
 
 _PANEL_WIDTH = 100  # narrower products run less efficiently
 _MOST_PANELS = 8  # each is compiled, and this many already skip 7/8 of the needless triangle
@@ -32,25 +33,20 @@ def _symmetric(panels: list[Array]) -> Array:
     return whole
 
 
-def _on_host(rows: Array, transform: Callable[[Array], Array], *others: PyTree) -> bool:
-    """Only a transform that is a tree can have its arrays moved to NumPy."""
-    return isinstance(transform, Tree) and host.holds(rows, transform, *others)
-
-
 def gram(
     weights: Array, rows: PyTree, transform: Callable[[PyTree], Array] = lambda block: block, signed: bool = False
 ) -> Array:
     """AᵀWA for A = transform(rows). Weights that may be negative, or have derivatives, are `signed`."""
-    if _on_host(rows, transform, weights):
-        return host.gram(weights, rows, transform)
 
-    def panels(w: Array, block: Array) -> list[Array]:
-        block = transform(block)
-        xp = namespace((w, block))
-        a = (block if signed else xp.sqrt(w)[:, None] * block).T
+    def panels(w: Array, block: PyTree) -> list[Array]:
+        A = transform(block)
+        if is_numpy((w, A)) and not signed:
+            # NumPy sees for itself that this product is symmetric.
+            A = A if (w == 1).all() else np.multiply(A, np.sqrt(w)[:, None], out=None if A is block else A)
+            return [A.T @ A]
+        a = (A if signed else jnp.sqrt(w)[:, None] * A).T
         b = a * w[None] if signed else a
-        # NumPy sees for itself that a product is symmetric.
-        return [b[start:stop] @ a[start:].T for start, stop in _spans(len(a))] if xp is jnp else [b @ a.T]
+        return [b[start:stop] @ a[start:].T for start, stop in _spans(len(a))]
 
     return _symmetric(sum_rows(panels, weights, rows))
 
@@ -60,25 +56,41 @@ def quadratic_forms(rows: Array, matrix: Array) -> Array:
     total = 0 * rows[:, 0]
     for start, stop in _spans(len(matrix)):
         twice = namespace(matrix).concatenate([2 * matrix[:start, start:stop], matrix[start:stop, start:stop]])
-        total += ((rows[:, :stop] @ twice) * rows[:, start:stop]).sum(axis=1)
+        total += namespace(rows).vecdot(rows[:, :stop] @ twice, rows[:, start:stop])
     return total
 
 
 def times(rows: Array, transform: Callable[[Array], Array], *matrices: Array) -> tuple[Array, ...]:
     """transform(rows)·M for each of the matrices."""
-    if _on_host(rows, transform, matrices):
-        return host.times(rows, transform, matrices)
-    return map_rows(lambda block: tuple(transform(block) @ matrix for matrix in matrices), rows)
+    if not is_numpy((rows, matrices)):
+        return map_rows(lambda block: tuple(transform(block) @ matrix for matrix in matrices), rows)
+
+    def fill(block: np.ndarray, *parts: np.ndarray) -> tuple[()]:
+        block = transform(block)
+        for matrix, part in zip(matrices, parts, strict=True):
+            np.matmul(block, matrix, out=part)
+        return ()
+
+    products = tuple(aligned((len(rows), matrix.shape[1]), rows.dtype) for matrix in matrices)
+    map_rows(fill, rows, *products)
+    return products  # type: ignore[return-value]
 
 
 def outer(rows: Array, transform: Callable[[Array], Array]) -> tuple[Array, Array]:
     """A = transform(rows), and AAᵀ."""
-    if _on_host(rows, transform):
-        return host.outer(rows, transform)
-    whole = transform(rows)
-    return whole, gram(namespace(whole).ones(rows.shape[1], rows.dtype), whole.T)
+    if not is_numpy(rows):
+        return _with_square(transform(rows))
+    whole = aligned(rows.shape, rows.dtype)
+    map_rows(lambda block, part: np.copyto(part, transform(block)), rows, whole, width=rows.shape[1])
+    return _with_square(whole)
 
 
 def outer_of_product(rows: Array, left: Array) -> tuple[Array, Array]:
     """A = left·rows, and AAᵀ."""
-    return host.outer_of_product(rows, left) if host.holds(rows, left) else outer(rows, lambda whole: left @ whole)
+    if not is_numpy((rows, left)):
+        return _with_square(left @ rows)
+    return _with_square(np.matmul(left, rows, out=aligned((len(left), rows.shape[1]), rows.dtype)))
+
+
+def _with_square(whole: Numbers) -> tuple[Array, Array]:
+    return whole, whole @ whole.T if is_numpy(whole) else gram(jnp.ones(whole.shape[1], whole.dtype), whole.T)  # type: ignore[return-value]

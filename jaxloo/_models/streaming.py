@@ -22,6 +22,7 @@ from jaxloo._core.chunks import map_chunks
 from jaxloo._core.compiled import jit
 from jaxloo._core.precision import immediately
 from jaxloo._core.progress import progress_bar
+from jaxloo._core.small import aligned
 from jaxloo._core.tree import static
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.folds import Folds
@@ -30,7 +31,6 @@ from jaxloo._inputs.options import check_flag
 from jaxloo._inputs.sentinels import StreamCheck
 from jaxloo._linalg.arithmetic import masked, squares
 from jaxloo._linalg.factorisations import Cholesky, cholesky
-from jaxloo._linalg.host import aligned
 from jaxloo._linalg.products import gram
 from jaxloo._linalg.tolerances import negligible
 from jaxloo._models.constructors import ols, penalized, ridge

@@ -1,6 +1,7 @@
 """An eager search over a model that is fitted by iteration. Each fit starts from the last."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -8,11 +9,12 @@ from jax import Array
 
 from jaxloo._contract.model import Model
 from jaxloo._core.tree import stacked, static
+from jaxloo._linalg.arithmetic import masked
 from jaxloo._tuning.surface import Derivatives, MeanScore
 
 _REACH = 1.5  # in log λ: scores this near to a point show its slope and curvature well enough
-_STRIDE = 0.6  # in log λ, to another score where too few are near
-_RESOLUTION = 0.05  # of such a search; a score this far from its minimum is within about 1e-5 of it
+_STRIDE = -0.6  # in log λ, to another score where too few are near
+_RESOLUTION = 0.1  # a shorter step is within such a parabola's error, and gains about 1e-4 of the score or less
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -31,15 +33,6 @@ class Continued(MeanScore):
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(MeanScore)}  # type: ignore[arg-type]
         return MeanScore(**{**fields, "smoother": self.memory.model})
 
-    @property
-    def by_neighbours(self) -> bool:
-        """Whether scores are too expensive to spend two more on each derivative."""
-        return self.expensive and self.smoother.penalty_count == 1
-
-    @property
-    def resolution(self) -> float:
-        return _RESOLUTION if self.by_neighbours else super().resolution
-
     def exact(self, points: Array) -> tuple[Array, Array | None]:
         seen = self.memory.seen
         for x in points[::-1]:  # a scan then starts at its largest λ, where a fit is easiest
@@ -51,22 +44,21 @@ class Continued(MeanScore):
         return self.near(x).scan_axes(x, grids)
 
     def derivatives(self, x: Array) -> Derivatives:
-        if self.by_neighbours:
+        if self.expensive and len(x) == 1:
             return self._from_neighbours(x)
         return super().derivatives(x) if self.by_differences else self.near(x).derivatives(x)
 
     def _from_neighbours(self, x: Array) -> Derivatives:
-        """Those of the parabola through x and the two nearest points that have been scored."""
-        value = self.mean(x[None])[0]
-        offsets = [np.frombuffer(point, x.dtype)[0] - x[0] for point in self.memory.seen]
-        near = sorted((offset for offset in offsets if 0 < abs(offset) <= _REACH), key=abs)[:2] or [_STRIDE]
-        points = [np.frombuffer(point, x.dtype) for point in self.memory.seen]
-        chosen = [points[offsets.index(offset)] if offset in offsets else x + offset for offset in near]
-        if len(chosen) == 1:  # downhill, where the search is about to go
-            side = np.sign(near[0])
-            falls = self.mean(chosen[0][None])[0] < value
-            chosen.append(chosen[0] + side * _STRIDE if falls else x - side * _STRIDE)
-        steps = np.ravel(chosen) - x[0]
-        secants = (self.mean(np.stack(chosen)) - value) / steps
+        """Those of the parabola through x and the two nearest points that were scored, to spare two more scores."""
+        value, known = self.mean(x[None])[0], np.frombuffer(b"".join(self.memory.seen), x.dtype)
+        distances = abs(known - x)
+        near = [point for distance, point in sorted(zip(distances, known, strict=True)) if 0 < distance <= _REACH][:2]
+        first = near[0] if near else x[0] + _STRIDE
+        if len(near) < 2:  # downhill, where the search is about to go
+            stride = math.copysign(_STRIDE, first - x[0])
+            near = [first, first + stride if self.mean(first[None, None])[0] < value else x[0] - stride]
+        steps = np.array(near) - x[0]
+        secants = (self.mean(np.array(near)[:, None]) - value) / steps
         curvature = 2 * (secants[1] - secants[0]) / (steps[1] - steps[0])
-        return Derivatives(value, (secants[0] - curvature * steps[0] / 2)[None], curvature[None, None])
+        slope = secants[0] - curvature * steps[0] / 2
+        return Derivatives(value, masked(slope, abs(slope) > _RESOLUTION * curvature)[None], curvature[None, None])

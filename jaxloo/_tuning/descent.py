@@ -1,6 +1,6 @@
 """The one loop that steps a method downhill, keeps the best point and decides when to stop."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from jax import Array
@@ -46,6 +46,8 @@ class Step(NamedTuple):
 
 class Method(Protocol):
     """A way of going downhill. It is hashable, and is written against `namespace`."""
+
+    takes_differences: ClassVar[bool]  # whether it can do without autodiff, where the surface can
 
     def start(self, surface: Any, x: Array, box: Box) -> PyTree:
         """Its state."""

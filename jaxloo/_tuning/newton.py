@@ -6,7 +6,7 @@ Newton step in log λ has length 1, which is how the method knows one, and cross
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -27,6 +27,7 @@ _TAIL_STEP, _TAIL_SLACK = 0.9, 0.15  # at rest on a plateau, damping shortens th
 _NOISE_ULPS = 16  # a score's rounding
 _LEAST_GAIN = 1e-10  # relative; several penalties have valleys too flat for less to be worth a step
 _LEAST_GAIN_IN_ULPS = 1e-4  # one penalty is located by its step, and goes on while the slope is more than rounding
+_SHORT_STEP = 0.008  # where steps are expensive: a full step of length d leaves an error of about d²
 _UNCHECKED_STEP = 0.1  # a last step that is shorter than this is taken without looking at the score
 
 
@@ -40,6 +41,8 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Newton:
+    takes_differences: ClassVar[bool] = True
+
     def start(self, surface: MeanScore, x: Array, box: Box) -> State:
         xp = namespace(x)
         zero, one = xp.zeros_like(x), xp.ones((), x.dtype)
@@ -64,7 +67,7 @@ class Newton:
         leaving_plateau = accepted & (inwards & (abs(step) > _UNIT_STEP_SLACK)).any() & (gain > noise / _NOISE_ULPS)
         settled = (gain <= worthwhile * abs(state.base.score)) & ~leaving_plateau
         length = abs(move).max()
-        short = (length <= eps(x) ** (1 / 3)) | ((length <= surface.resolution) & (state.fraction == 1))
+        short = (length <= eps(x) ** (1 / 3)) | ((length <= _SHORT_STEP) & (state.fraction == 1) & surface.expensive)
         return Step(point, target - x, state, settled | short)
 
     def conclude(self, descent: Descent, x: Array, box: Box, state: State) -> Descent:

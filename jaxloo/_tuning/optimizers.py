@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,8 @@ class State(NamedTuple):
 class Optax:
     optimizer: optax.GradientTransformation
     flat: float = 1e-8  # the slope of the score's log at which to stop
+
+    takes_differences: ClassVar[bool] = False
 
     def start(self, surface: Surface, x: Array, box: Box) -> State:
         return _start(self, surface, x, box)

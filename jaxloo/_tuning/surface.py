@@ -27,7 +27,6 @@ _EXPENSIVE_STEP = 1e9  # operations; beyond this, scans are coarser and descents
 _SPARE_WORK = 2e8  # operations that an eager call may waste, which is far less than compiling another program costs
 _DIFFERENCE_STEP = {"float64": 0.005, "float32": 0.25}  # in log λ: near the fourth root of eps, for the curvature
 _WIDE_STEP = 0.03  # the same for five points, whose error is in its fourth power
-_SHORT_STEP = 0.008  # where steps are expensive: a full step of length d leaves an error of about d²
 _NUMPY_STEP = 2**19  # operations; so few take NumPy no longer than the calls around them, so a whole scan is quick
 
 
@@ -61,11 +60,6 @@ class MeanScore(Surface):
         # Three values share their passes over large data, which forward derivatives do not.
         suits = self.costs.by_differences or ((self.expensive or self.in_numpy) and self.smoother.dtype == np.float64)
         return suits and self.smoother.penalty_count == 1
-
-    @property
-    def resolution(self) -> float:
-        """In log λ: a full Newton step that is shorter ends a descent."""
-        return _SHORT_STEP if self.expensive else 0.0
 
     def near(self, x: Array) -> "MeanScore":
         return self
@@ -115,8 +109,10 @@ class MeanScore(Surface):
 
     def derivatives(self, x: Array) -> Derivatives:
         if not self.by_differences:
-            rough = self.smoother.rough_model(x) if self.expensive else None
-            exact = fetched(_derivatives(self.smoother, self.smoother.taylor_model(x), rough, self.objective, x))
+            suffices = self.objective.built_in and self.objective.is_likelihood
+            rough = self.smoother.rough_model(x) if suffices or self.expensive else None
+            surrogates = (rough, None) if rough and suffices else (self.smoother.taylor_model(x), rough)
+            exact = fetched(_derivatives(self.smoother, *surrogates, self.objective, x))
             return exact._replace(value=exact.value - self.offset)
         h, count = (_WIDE_STEP, 5) if self.in_numpy and x.dtype == np.float64 else (_DIFFERENCE_STEP[x.dtype.name], 3)
         value, *sides = self.mean(x[None] + np.array([[0], [-h], [h], [-2 * h], [2 * h]][:count], x.dtype))

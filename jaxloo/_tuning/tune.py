@@ -33,6 +33,7 @@ from jaxloo._tuning.one_penalty import search_one_penalty
 from jaxloo._tuning.optimizers import read_optimizer
 from jaxloo._tuning.result import Fields, Tuned, report, without_parameters
 from jaxloo._tuning.search import Search, search_for
+from jaxloo._tuning.surface import mean_score
 
 _FEW_TARGETS = 16  # so few are searched one by one in less time than a batched search takes to compile
 _TARGET_FOOTPRINTS = 8  # what a target's search holds, in solutions
@@ -157,9 +158,12 @@ def _eagerly(
     smoother: Model, objective: Objective, init: Array | None, settings: Settings, per_target: bool
 ) -> tuple[Fields, Model | None]:
     """Also the smoother with its fit as a start, if that is of use."""
-    padded, objective = padded_pair(smoother, objective)
-    ranges, is_padded = ranges_of(padded), padded is not smoother
-    smoother, objective = jax.device_put((padded, objective))
+    surface, is_padded = mean_score(smoother, objective), False
+    if per_target or not (surface.in_numpy and surface.by_differences and settings.method.takes_differences):
+        padded, objective = padded_pair(smoother, objective)
+        is_padded = padded is not smoother
+        smoother, objective = jax.device_put((padded, objective))
+    ranges = ranges_of(smoother)
 
     if not per_target:
         search = search_for(smoother, objective, ranges, settings)

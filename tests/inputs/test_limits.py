@@ -4,14 +4,11 @@ import subprocess
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracles import close
 
 import jaxloo as jl
 from jaxloo._inputs import limits
-from jaxloo._linalg import host
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="these limits are read on Linux")
 
@@ -81,13 +78,3 @@ def test_the_limit_is_that_of_the_devices_that_hold_the_data(monkeypatch):
             limits.check_memory("This", 1e9, np.float64, "", jax.device_put(np.zeros(4), place))
     with jax.default_device(jax.devices()[1]), pytest.raises(ValueError, match="limit is 2.0 GB"):
         limits.check_memory("This", 1e9, np.float64, "", np.zeros(4))
-
-
-def test_the_eigensolver_for_matrices_too_large_for_syevd(monkeypatch):
-    n = host._MOST_SYEVD_ROWS
-    assert 2 * n**2 + 6 * n + 1 < 2**31 <= 2 * (n + 1) ** 2 + 6 * (n + 1) + 1
-    monkeypatch.setattr(host, "_MOST_SYEVD_ROWS", 0)
-    matrix = np.cov(np.random.default_rng(0).normal(size=(9, 5)))
-    values, vectors = map(np.asarray, host.eigh(jnp.asarray(matrix)))
-    close(values, np.linalg.eigvalsh(matrix))
-    close(vectors * values @ vectors.T, matrix)

@@ -1,4 +1,4 @@
-"""The routes that only large data takes: BLAS, blocks of rows, coarse scans and chunks of a caller's batch.
+"""The routes that only large data takes: blocks of rows, coarse scans and chunks of a caller's batch.
 
 The thresholds are lowered, so that small data takes them.
 """
@@ -14,7 +14,6 @@ from oracles import by_qr, close
 
 import jaxloo as jl
 from jaxloo._core.rows import map_rows
-from jaxloo._linalg import host
 from jaxloo._models.dense import wide
 from jaxloo._models.dense.projected import Projected
 
@@ -23,9 +22,8 @@ TALL, WIDE = (1201, 13), (19, 301)
 N, P = TALL
 LOWERED = {
     "_core.small": {"NUMPY_NUMBERS": 2**12},
-    "_core.rows": {"BLOCK_NUMBERS": 2**11},
+    "_core.rows": {"BLOCK_NUMBERS": 2**11, "_LEAST_NUMPY_ROWS": 500},
     "_core.chunks": {"_CACHED_NUMBERS": 2**12},
-    "_linalg.host": {"_LEAST_NUMBERS": 2**12, "_LEAST_WIDTH": 8, "_BLOCK_ROWS": 500},
     "_linalg.products": {"_PANEL_WIDTH": 12},
     "_linalg.svd": {"_LEAST_SPLIT": 8},
     "_models.dense.basis": {"_EXPENSIVE_PASS": 2**15},
@@ -53,7 +51,7 @@ def expensive_steps(monkeypatch):
 
 
 def test_the_lowered_thresholds_are_heeded():
-    assert host.holds(jnp.zeros(TALL)) and host.holds(jnp.zeros(WIDE))
+    assert len(map_rows(lambda block: block[:1], np.zeros(TALL))) == 2
     assert "scan" in str(jax.make_jaxpr(lambda X: map_rows(jnp.square, X))(np.zeros(TALL)))
 
 

@@ -9,7 +9,7 @@ from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import repair_if
 from jaxloo._core.tree import namespace
 from jaxloo._inputs.weights import Weights
-from jaxloo._linalg import host, lapack
+from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import diagonal, divide, masked
 
 _SMALL_EIGENVALUE = 0.01  # of the largest: a norm this small rounds about as finely as the entries do
@@ -21,13 +21,12 @@ class Spectrum(NamedTuple):
     active: Array  # the others, which come first, stand for the intercept and the rows of weight zero
 
 
-@host.stage("intercept", "graded")
+@numpy_or_jit("intercept", "graded")
 def decompose(kernel: Array, weights: Weights, intercept: bool, graded: bool = False) -> Spectrum:
-    values, vectors = (graded_eigh if graded else _eigh)(_weighted(kernel, weights, intercept))
+    values, vectors = (graded_eigh if graded else lapack.eigh)(_weighted(kernel, weights, intercept))
     return Spectrum(values, *_unweighted(vectors, weights, intercept))
 
 
-@numpy_or_jit("intercept")
 def _weighted(kernel: Array, weights: Weights, intercept: bool) -> Array:
     xp = namespace(kernel)
     root_w = xp.sqrt(weights.values)
@@ -39,24 +38,19 @@ def _weighted(kernel: Array, weights: Weights, intercept: bool) -> Array:
         q = root_w / xp.sqrt(weights.total)
         image = matrix @ q
         image = image - (q @ image - apart) / 2 * q
-        matrix = matrix - xp.outer(q, image) - xp.outer(image, q)
-    return matrix - xp.diag(masked(apart, ~weights.counted))
+        matrix -= xp.stack([q, image], axis=1) @ xp.stack([image, q])
+    return matrix - xp.diag(masked(apart, ~weights.counted)) if weights.given else matrix
 
 
-@numpy_or_jit("intercept")
 def _unweighted(vectors: Array, weights: Weights, intercept: bool) -> tuple[Array, Array]:
     xp, n = namespace(vectors), len(vectors)
     active = xp.arange(n, dtype=vectors.dtype) >= n - weights.count + int(intercept)
-    return divide(masked(vectors, active[None]), xp.sqrt(weights.values)[:, None]), active
-
-
-def _eigh(matrix: Array) -> tuple[Array, Array]:
-    return (host.eigh if host.holds(matrix) else lapack.eigh)(matrix)
+    return masked(vectors, active[None]) * divide(1.0, xp.sqrt(weights.values))[:, None], active
 
 
 def graded_eigh(matrix: Array) -> tuple[Array, Array]:
     """`eigh`, which in float32 is made as accurate as the entries are, and not just relative to the norm."""
-    values, vectors = _eigh(matrix)
+    values, vectors = lapack.eigh(matrix)
     if matrix.dtype == np.float64:
         return values, vectors
     xp, threshold = namespace(matrix), _SMALL_EIGENVALUE * values[-1]

@@ -5,7 +5,7 @@
     anything else                     QR, by `orthonormalise`         1 − h again, in rows of high leverage
 
 Concrete float32 data is never refined: if the fastest route is not enough, it is factorised in float64.
-Small concrete data runs in NumPy. Otherwise each stage is compiled alone, so that on concrete data a careful
+Concrete data in the host's memory runs in NumPy. On a device each stage is compiled alone, so that a careful
 route is compiled only if it is needed.
 """
 
@@ -23,7 +23,6 @@ from jaxloo._core.types import Numbers
 from jaxloo._inputs import check_memory
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import mask_matrix, norms
-from jaxloo._linalg.host import stage
 from jaxloo._linalg.products import times
 from jaxloo._linalg.svd import Svd, finished, svd_by_eigh
 from jaxloo._models.dense import wide
@@ -159,7 +158,7 @@ def _accurate(svd: Svd, unfinished: Array, active: Array) -> Svd:
     return repair_if(unfinished, lambda: finished(svd, active), svd)
 
 
-@stage("intercept")
+@numpy_or_jit("intercept")
 def _assemble(
     rows: Array,
     weights: Weights,
@@ -175,7 +174,6 @@ def _assemble(
     return spanned_by(free, penalised, engine.active, form.free_df, weights, intercept), engine
 
 
-@numpy_or_jit()
 def _engine(
     penalties: Penalties, qr: Orthonormal, form: StandardForm, svd: Svd | None
 ) -> tuple[Spectral | Reduced, Array]:

@@ -16,16 +16,15 @@ from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
 from jaxloo._core.control import map_members, repair_if, stop_gradient
 from jaxloo._core.precision import cast, eps
-from jaxloo._core.small import padded_to
+from jaxloo._core.small import handed_over, in_numpy_if_on_host, padded_to
 from jaxloo._core.tree import Tree, is_concrete, namespace, static
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import diagonal, divide, masked, norms, squares
-from jaxloo._linalg.host import stage
 from jaxloo._linalg.svd import finished, svd_by_eigh
 from jaxloo._linalg.tolerances import negligible
 from jaxloo._models.dense.basis import Basis, Projection, spanned_by
-from jaxloo._models.dense.dual import Spectrum, decompose, graded_eigh
+from jaxloo._models.dense.dual import decompose, graded_eigh
 from jaxloo._models.dense.engine import Engine
 from jaxloo._models.dense.floor import Floor
 from jaxloo._models.dense.hat import Parameters, Parametrisation, ProjectedHat
@@ -161,8 +160,9 @@ def kernel_smoother(kernels: Numbers, data: Data, intercept: bool) -> Smoother:
     given_eps = eps(kernels) if jnp.issubdtype(kernels.dtype, jnp.floating) else sys.float_info.epsilon
     kernels = inputs.own(kernels, dtype)
 
-    parts = prepare(_decompose, kernels, data.weights, _owners(math.prod(shape), n), intercept=intercept)
-    checked = prepare(_project_and_check, kernels, data, parts, intercept=intercept, given_eps=given_eps)
+    K, weights = in_numpy_if_on_host((kernels, data.weights))
+    parts = prepare(_decompose, K, weights, _owners(math.prod(shape), n), intercept=intercept)
+    checked = prepare(_project_and_check, K, data, parts, intercept=intercept, given_eps=given_eps)
     if is_concrete(checked.asymmetric) and checked.asymmetric:
         raise ValueError("K is not symmetric; pass the kernel between the training rows and themselves.")
     if is_concrete(checked.indefinite) and checked.indefinite:
@@ -172,8 +172,8 @@ def kernel_smoother(kernels: Numbers, data: Data, intercept: bool) -> Smoother:
     return KernelSmoother(
         **vars(data.with_summary(checked.projection, checked.valid)),
         penalty_shape=shape,
-        basis=parts.basis,
-        engine=parts.engine,
+        basis=handed_over(parts.basis),
+        engine=handed_over(parts.engine),
         model=Kernels(K=kernels),
         intercept=intercept,
         floor=checked.floor,
@@ -204,16 +204,11 @@ def _basis(penalised: Array, active: Array, weights: Weights, intercept: bool) -
     return spanned_by(penalised[:, :0], penalised, active, 0, weights, intercept)[0]
 
 
-@stage("intercept")
+@numpy_or_jit("intercept")
 def _one_kernel(K: Array, weights: Weights, intercept: bool) -> tuple[Decomposition, Array]:
     """Also whether the weights are too uneven for this route."""
-    K = K.reshape(K.shape[-2:])
-    return _from_spectrum(K, decompose(K, weights, intercept=intercept, graded=True), weights, intercept=intercept)
-
-
-@numpy_or_jit("intercept")
-def _from_spectrum(K: Array, spectrum: Spectrum, weights: Weights, intercept: bool) -> tuple[Decomposition, Array]:
-    xp, (s2, penalised, active), w = namespace((K, weights)), spectrum, weights.values
+    xp, K, w = namespace((K, weights)), K.reshape(K.shape[-2:]), weights.values
+    s2, penalised, active = decompose(K, weights, intercept=intercept, graded=True)
     # Removing the intercept leaves rounding the size of the whole kernel.
     size = xp.maximum(s2[-1:], w @ K @ w / weights.total)
     ratio = divide(xp.where(active, s2, size).min(), size) - (diagonal(K).min() < 0).astype(K.dtype)
@@ -277,7 +272,8 @@ def _project_and_check(K: Array, data: Data, parts: Decomposition, intercept: bo
     K, y, weights = stop_gradient((K, data.response.y, data.weights))
     projection = parts.basis.project(*cast((y, weights), parts.ratio.dtype), intercept).summary
     noise = max(given_eps, eps(parts.ratio))
-    asymmetric = (abs(K - K.mT).max((-2, -1)) > noise**_KEPT_DIGITS * abs(K).max((-2, -1))).any()
+    largest = namespace(K).maximum(K.max((-2, -1)), -K.min((-2, -1)))
+    asymmetric = ((K - K.mT).max((-2, -1)) > noise**_KEPT_DIGITS * largest).any()
     indefinite = (parts.ratio < -(noise**_KEPT_DIGITS)).any()
-    valid = data.valid & namespace(K).isfinite(K).all() & ~asymmetric & ~indefinite
+    valid = data.valid & namespace(K).isfinite(largest).all() & ~asymmetric & ~indefinite
     return _Checked(projection, _floor(K, weights, parts, noise), asymmetric, indefinite, valid)

@@ -19,7 +19,6 @@ from jaxloo._core.tree import Tree, namespace
 from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import diagonal, divide, mask_matrix, masked, norms, squares
 from jaxloo._linalg.factorisations import cholesky, graded_basis
-from jaxloo._linalg.host import stage
 from jaxloo._linalg.products import gram, times
 from jaxloo._linalg.svd import refined
 from jaxloo._linalg.tolerances import FLOAT32_CONDITION_LIMIT, RANK_ULPS, tolerance
@@ -114,7 +113,7 @@ def orthonormalise(X: Array, w: Array, intercept: bool, computed: bool) -> Qr:
     return Qr(centre, rows, factors)
 
 
-@stage("intercept")
+@numpy_or_jit("intercept")
 def fast_qr(X: Array, w: Array, intercept: bool) -> Attempt:
     """One Cholesky QR of tall X, which is its own `rows`."""
     centre = centre_of(X, w, intercept)
@@ -149,7 +148,7 @@ class Rotation(Tree):
     matrix: Array
 
 
-@stage("intercept")
+@numpy_or_jit("intercept")
 def _careful_qr(
     X: Array, w: Array, centre: Centre, normal: Array, computed: bool, intercept: bool
 ) -> tuple[Array, Orthonormal]:

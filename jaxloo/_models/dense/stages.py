@@ -23,6 +23,7 @@ from jaxloo._core.chunks import in_chunks_under_vmap
 from jaxloo._core.compiled import numpy_or_jit, prepare
 from jaxloo._core.control import repair_if, stop_gradient
 from jaxloo._core.precision import cast
+from jaxloo._core.small import handed_over, in_numpy_if_on_host
 from jaxloo._core.tree import is_concrete, namespace, static
 from jaxloo._core.types import Numbers
 from jaxloo._inputs import Names
@@ -117,7 +118,7 @@ class Provisional(Projected):
 
 
 def factorised(data: Regression) -> Projected:
-    problem, intercept = (data.X, data.weights, data.penalties), data.intercept
+    problem, intercept = in_numpy_if_on_host((data.X, data.weights, data.penalties)), data.intercept
     if not is_concrete(problem):
         return _projected(data, *prepare(_under_a_trace, *problem, intercept=intercept))
     if data.X.dtype == np.float32:
@@ -135,7 +136,7 @@ def factorised(data: Regression) -> Projected:
 
 def _narrowing_floor(data: Regression) -> Floor | None:
     """For concrete float32 data. Raises for a flattened column that no useful λ would hide."""
-    noise, fatal = map(np.asarray, prepare(_narrowing, data.X, data.weights, data.penalties))
+    noise, fatal = map(np.asarray, prepare(_narrowing, *in_numpy_if_on_host((data.X, data.weights, data.penalties))))
     if not noise.any():
         return None
     check_not_flattened({"X": data.X}, data.weights, data.names, excused=~fatal & (data.penalty_shape is not None))
@@ -172,14 +173,16 @@ def _under_a_trace(
 
 
 def _projected(data: Regression, factors: Factorisation, floor: Floor | None = None) -> Projected:
-    y, checks = data.response.y, (data.valid, data.penalties.valid)
-    summary, valid, suspect = prepare(_respond, y, data.weights, factors, checks, intercept=data.intercept)
+    arguments = data.response.y, data.weights, factors, (data.valid, data.penalties.valid)
+    # With many targets, XLA's fused passes over y are worth compiling.
+    arguments = in_numpy_if_on_host(arguments) if data.response.y.shape[1] == 1 else arguments
+    summary, valid, suspect = prepare(_respond, *arguments, intercept=data.intercept)
     # Refits are slow to compile, so a traced smoother does without, and gives NaN where it would need them.
     dominated = is_concrete(suspect) and suspect and prepare(is_dominated, factors.basis, factors.engine, data.weights)
     if data.X.dtype == np.float32 and factors.condition.dtype != np.float32:
         with np.errstate(over="ignore"):
             factors, summary = (prepare(cast, part, dtype=np.float32) for part in (factors, summary))
-    return _smoother(data, factors, summary, valid, floor, bool(dominated))
+    return _smoother(data, *handed_over((factors, summary)), valid, floor, bool(dominated))
 
 
 def _smoother(

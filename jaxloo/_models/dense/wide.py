@@ -22,7 +22,6 @@ from jaxloo._inputs.weights import Weights
 from jaxloo._linalg import lapack
 from jaxloo._linalg.arithmetic import diagonal, divide, masked, norms, squares
 from jaxloo._linalg.factorisations import survives_squaring
-from jaxloo._linalg.host import stage
 from jaxloo._linalg.products import outer, outer_of_product
 from jaxloo._linalg.svd import refined
 from jaxloo._linalg.tolerances import RANK_ULPS, tolerance
@@ -51,7 +50,7 @@ class FirstStep(NamedTuple):
     accurate_above: Array  # a log λ, above which it needs no refinement
 
 
-@stage("intercept")
+@numpy_or_jit("intercept")
 def by_eigh(X: Array, weights: Weights, intercept: bool) -> FirstStep:
     centre = centre_of(X, weights.values, intercept)
     centred, kernel = outer(X, centre)
@@ -64,7 +63,6 @@ def _with_rows(wide: Wide, rows: Array) -> Wide:
     return wide._replace(engine=wide.engine.replace(right=rows))
 
 
-@numpy_or_jit("intercept")
 def _from_spectrum(spectrum: Spectrum, centre: Centre, weights: Weights, intercept: bool) -> tuple[Wide, Array]:
     xp, (s2, U, active), w = namespace(spectrum), spectrum, weights.values
     allowed = tolerance(s2)
@@ -108,19 +106,13 @@ def by_rotated_rows(first: Wide, weights: Weights, intercept: bool) -> Wide:
     return repair_if(root.accurate, finish, first)
 
 
-@stage()
+@numpy_or_jit()
 def _rotate(centred: Array, first: Basis, weights: Weights) -> tuple[Array, _Root]:
     """UᵀWX, longest row first, and the root of its square."""
-    rows, square = outer_of_product(centred, _weighted_transpose(first, weights))
+    rows, square = outer_of_product(centred, first.penalised.T[::-1] * weights.values[None])
     return rows, _root(square, first.active[::-1], weights)
 
 
-@numpy_or_jit()
-def _weighted_transpose(first: Basis, weights: Weights) -> Array:
-    return first.penalised.T[::-1] * weights.values[None]
-
-
-@numpy_or_jit()
 def _root(square: Array, active: Array, weights: Weights) -> _Root:
     xp, w = namespace(square), weights.values
     # A row that depends on the others gets a pivot the size of rounding, and not zero.

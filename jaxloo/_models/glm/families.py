@@ -41,6 +41,10 @@ class Binomial(Family):
         p, q = logistic_pair(eta)
         return (1 - y) * p - y * q, p * q
 
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        p, rest = logistic_pair(eta)
+        return p * rest * (rest - p) * q[:, 0]
+
     def mean(self, link: Array) -> Array:
         return logistic_pair(link)[0]
 
@@ -109,6 +113,12 @@ class Multinomial(Family):
         g = weighted.sum(axis=1)
         return g, weighted.mT @ vertices - g[:, :, None] * g[:, None]
 
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        contrasts = self.contrasts.astype(eta.dtype)
+        p = self.mean(eta @ contrasts)
+        centred = contrasts.T[None] - (p @ contrasts.T)[:, None]
+        return ((p * (centred @ q * centred).sum(axis=2))[:, :, None] * centred).sum(axis=1)
+
     def mean(self, link: Array) -> Array:
         odds = namespace(link).exp(link - stop_gradient(link.max(axis=1, keepdims=True)))
         return odds / odds.sum(axis=1, keepdims=True)
@@ -151,6 +161,9 @@ class Poisson(LogLink):
         mean = self.mean(eta)
         return mean - y, mean
 
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        return self.mean(eta) * q[:, 0]
+
 
 class Gamma(LogLink):
     name: ClassVar[str] = "gamma"
@@ -168,6 +181,9 @@ class Gamma(LogLink):
         xp = namespace((y, eta))
         t = xp.log(y) - eta
         return -xp.expm1(t), xp.exp(t)
+
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        return -self.slopes(y, eta)[1] * q[:, 0]
 
     def pearson(self, y: Array, eta: Array, shares: Array) -> Array:
         return self.slopes(y, eta)[0] ** 2
@@ -229,6 +245,9 @@ class NegativeBinomial(LogLink):
         p, q = logistic_pair(eta - namespace(eta).log(self._theta))
         return self._theta * p - y * q, (y + self._theta) * p * q
 
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        return (y + self._theta) * Binomial().curvature_slope(y, eta - namespace(eta).log(self._theta), q)
+
     def pearson(self, y: Array, eta: Array, shares: Array) -> Array:
         mean = self.mean(eta)
         return (y - mean) ** 2 / (mean + mean**2 / self._theta)
@@ -264,6 +283,10 @@ class Tweedie(LogLink):
         rising, falling = xp.exp(b * eta), y * xp.exp(a * eta)
         return rising - falling, b * rising - a * falling
 
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        a, b = 1 - self.power, 2 - self.power
+        return (b * b * self.mean(b * eta) - a * a * y * self.mean(a * eta)) * q[:, 0]
+
     def pearson(self, y: Array, eta: Array, shares: Array) -> Array:
         return (y - self.mean(eta)) ** 2 * self.mean(-self.power * eta)
 
@@ -281,6 +304,9 @@ class Huber(Family):
     def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
         xp, inside = namespace((y, eta)), abs(eta - y) <= self.delta
         return xp.where(inside, eta - y, self.delta * xp.sign(eta - y)), inside.astype(eta.dtype)
+
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        return 0 * eta
 
     def mean(self, link: Array) -> Array:
         return link
@@ -309,6 +335,9 @@ class Custom(Family):
 
     def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
         return _in_jax(_with_slopes, self.unit_deviance, y, eta)[1:]
+
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        return _in_jax(_third_derivative, self.unit_deviance, y, eta) * q[:, 0] / 2
 
     def mean(self, link: Array) -> Array:
         return link if self.inverse_link is None else _in_jax(_elementwise, self.inverse_link, link)
@@ -349,6 +378,12 @@ def _with_slopes(function: Callable[[Array, Array], Array], arrays: list[Array])
 
     (d, slope), (_, curvature) = jax.jvp(lambda eta: jax.jvp(of_eta, (eta,), (one,)), (eta,), (one,))
     return d, slope / 2, curvature / 2
+
+
+@jit("function")
+def _third_derivative(function: Callable[[Array, Array], Array], arrays: list[Array]) -> Array:
+    y, eta = arrays
+    return jax.jvp(lambda eta: 2 * _with_slopes(function, [y, eta])[2], (eta,), (jnp.ones_like(eta),))[1]
 
 
 def _parameter(name: str, value: ArrayLike, low: float, high: float, wanted: str) -> Array:

@@ -17,9 +17,7 @@ from jaxloo._core.precision import is_untransformed
 from jaxloo._core.small import as_numpy, padded_to
 from jaxloo._core.tree import fetched, is_concrete, is_numpy, namespace, shifted, static
 from jaxloo._core.types import PyTree
-from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.factorisations import inverted
-from jaxloo._models.dense.basis import Basis
 from jaxloo._models.dense.first_order import FirstOrderHat, first_order_hat
 from jaxloo._models.dense.hat import ProjectedHat
 from jaxloo._models.dense.projected import Projected
@@ -31,6 +29,7 @@ _PASSES_PER_STEP = 25  # products like G in a step of a search, with the time th
 _COLUMNS_PER_ROW = 60  # a family's own work on a row costs about as much as so many more columns
 _SCAN_POINTS = 32
 _GUESS_POINTS = 16
+_LEAST_UNEXPLAINED = 0.1  # a closer Gaussian fit says little more about the curvature
 
 
 M = TypeVar("M", bound=Smoother)
@@ -55,6 +54,7 @@ class Generalised(Smoother):
     """λ over the null model's curvature is the base's, so that every family looks alike to it."""
 
     base: Projected  # its weights are constant, and its response is the null model's working one
+    active_free: Array  # 1 for each unpenalised column of the basis that is not zero
     start: Start | None = None  # a fit from which to begin the others
     signs: Array | None = None  # (n, probes), if the leverages are estimated
     shares: Array | None = None  # as in `Probed`
@@ -87,11 +87,11 @@ class Generalised(Smoother):
 
     def _problem(self, log_lam: Array) -> tuple[ProjectedHat, Problem]:
         hat = self.base.at(log_lam - self.outcome.log_unit)
-        return hat, self._problem_in(_prior(hat))
+        return hat, self._problem_in(_prior(hat, self.active_free))
 
     def unpenalised_problem(self) -> Problem:
         """The fit at λ = ∞."""
-        active = _active_free(self.base.basis, self.base.weights)
+        active = self.active_free
         model = self if self.family.free_range is None else self.with_free_parameters().fixed_at(0 * active[:1])
         return model._problem_in(
             _Prior(Span(parts=(self.base.basis.free,)), active, namespace(active).diag(1 - active))
@@ -217,7 +217,8 @@ class Working(Generalised):
 
     def at(self, log_lam: Array) -> WorkingHat:
         assert self.start is not None
-        hat, problem = self._problem(log_lam)
+        hat = self.base.at(log_lam - self.outcome.log_unit)
+        problem = self.anchor.problem.replace(**_prior(hat, self.active_free)._asdict())
         fields = {"weights": self.weights, "response": self.response, "log_unit": self.outcome.log_unit}
         return WorkingHat(**fields, gaussian=hat, problem=problem, mode=self.start.mode, old=self.anchor)
 
@@ -291,7 +292,9 @@ def _guess(base: Projected) -> Array:
         hat = base.at(log_lam)
         return hat.rss().sum() / hat.residual_df() ** 2
 
-    return points[xp.nanargmin(map_members(gcv, points))]
+    scores = map_members(gcv, points)
+    # What the fit explains, it takes from the curvature.
+    return points[xp.nanargmin(scores)] + xp.log(xp.maximum(xp.nanmin(scores) / scores[-1], _LEAST_UNEXPLAINED))
 
 
 class _Prior(NamedTuple):
@@ -300,17 +303,12 @@ class _Prior(NamedTuple):
     removed: Array
 
 
-def _active_free(basis: Basis, weights: Weights) -> Array:
-    """1 for each unpenalised column that is not zero."""
-    return namespace(basis).round(weights.values @ basis.free**2)
-
-
-def _prior(hat: ProjectedHat) -> _Prior:
+def _prior(hat: ProjectedHat, active_free: Array) -> _Prior:
     """B, H and N. A column that is zero gets an N of 1, so that J is regular."""
     xp, basis, shrinkage = hat.xp, hat.basis, hat.shrinkage
     q, active = (
         basis.free.shape[1],
-        xp.concatenate([_active_free(basis, hat.weights), basis.active.astype(basis.free.dtype)]),
+        xp.concatenate([active_free, basis.active.astype(basis.free.dtype)]),
     )
     columns = active[:, None] if shrinkage.diagonal else xp.diag(active)
     kept, removed = hat.kept(columns), xp.concatenate([0 * columns[:q], shrinkage.removed(columns[q:])])

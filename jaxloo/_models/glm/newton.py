@@ -33,6 +33,7 @@ _NOISE_ULPS = 16  # in the objective
 _SHORTEST_FRACTION = 2.0**-60  # of a step: from a mean of 1, a count of 1e18 needs this
 _LEAST_DAMPING, _DAMPING_FACTOR = 1e-6, 100  # Levenberg's, for a Jacobian that is singular, as Huber's may be
 _COLUMNS_PER_PASS = 64  # a new G costs a pass over B for each so many of its columns
+_LARGE, _LARGE_GOAL = 10**6, 1e-8  # beyond so many numbers in B, this is how closely G must belong to the fit
 _MOST_ROUNDING = 1e-2  # in J⁻¹; with more, a small step is chance and not convergence
 
 
@@ -122,7 +123,8 @@ def _continue(problem: Problem, near: Mode) -> Mode:
 def _iterate(problem: Problem, v: Array | None, near: Mode | None) -> Mode:
     xp, dtype, (m, r) = namespace(problem), problem.y.dtype, (problem.offset.shape[1], problem.span.width)
     zero, one, identity = xp.zeros((m, r), dtype), xp.ones((), dtype), xp.eye(m * r, dtype=dtype)
-    goal, floor, passes = tolerance(zero), math.sqrt(tolerance(zero)), m * r // _COLUMNS_PER_PASS
+    floor, passes = math.sqrt(tolerance(zero)), m * r // _COLUMNS_PER_PASS
+    goal = max(tolerance(zero), _LARGE_GOAL if len(problem.y) * m * r > _LARGE else 0)
 
     def relative(change: Array, eta: Array) -> Array:
         return abs(problem.counted(change)).max() / (abs(problem.counted(eta - problem.offset)).max() + problem.spread)
@@ -140,11 +142,12 @@ def _iterate(problem: Problem, v: Array | None, near: Mode | None) -> Mode:
         dv = -applied(newton, residual)
         dz = problem.keep(dv)
         change = problem.span.times(dz)
-        size, fraction = relative(change, eta), _line_search(problem, (v, z, eta), (dv, dz, change), g, residual)
+        size, points = relative(change, eta), ((v, z, eta), (dv, dz, change))
+        fraction = cond(size <= floor, lambda: one, lambda: _line_search(problem, *points, g, residual))
 
         # Rounding may stop the steps from shrinking before they reach the goal.
         settled = (size <= goal) | ((size <= floor) & (size > state.size / 2))
-        rate = xp.where(fresh, size, size / state.size)
+        rate = xp.where(fresh, size, size / xp.minimum(state.size, 1))
         remaining = xp.log(goal / size) / xp.log(rate)
         moved = select(fraction > 0, (v + fraction * dv, z + fraction * dz, eta + fraction * change), (v, z, eta))
         eased = xp.where((state.damping > _LEAST_DAMPING**2) & ~settled, state.damping / _DAMPING_FACTOR, 0)
@@ -160,11 +163,12 @@ def _iterate(problem: Problem, v: Array | None, near: Mode | None) -> Mode:
         )
 
     no, mode, eta = xp.asarray(False), Mode(zero, zero, identity, identity), problem.offset
-    state = _State(mode, eta, np.inf * one, ~no, 0 * one, xp.asarray(0, np.int32), no)
+    # At the null model the curvature is about 1, which makes J about the identity.
+    state = _State(mode, eta, np.inf * one, no, 0 * one, xp.asarray(0, np.int32), no)
     if v is not None:
         z = problem.keep(v)
         warm = state._replace(mode=(near or mode)._replace(v=v, z=z), eta=problem.link(z))
-        warm = warm if near is None else warm._replace(size=one, stale=no)
+        warm = warm._replace(stale=~no) if near is None else warm._replace(size=one)
         state = select(problem.deviance(warm.eta) + problem.penalty(v, z) <= problem.deviance(eta), warm, state)
 
     def going(state: _State) -> Array:

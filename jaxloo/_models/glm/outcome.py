@@ -14,9 +14,9 @@ from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
 from jaxloo._core.control import map_members, stop_gradient
 from jaxloo._core.precision import immediately, narrowed
-from jaxloo._core.small import as_numpy
+from jaxloo._core.small import in_numpy_if_on_host
 from jaxloo._core.tree import is_concrete, namespace
-from jaxloo._core.types import ArrayLike, Numbers, T
+from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs import check_aligned, check_finite, own, read_numbers
 from jaxloo._inputs.arrays import on_host
 from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO
@@ -26,6 +26,8 @@ from jaxloo._models.dense.projected import Projected
 from jaxloo._models.glm.families import read_family
 from jaxloo._models.glm.model import Generalised, Outcome
 from jaxloo._models.glm.newton import solve
+
+_ROWS_PER_COLUMN = 200  # that a first look for separation takes
 
 
 class Likelihood(NamedTuple):
@@ -79,7 +81,7 @@ def _generalised(data: Data, family: Family, intercept: bool, build: Callable[[D
     targets = data.response.y.shape[1]
     if any(np.shape(leaf) not in [(), (targets,)] for leaf in jax.tree.leaves(family)):
         raise ValueError(f"The family's parameter must be one number, or one for each of the {targets} targets.")
-    null = prepare(_null_model, *_on_host((data, family)), intercept=intercept)
+    null = prepare(_null_model, *in_numpy_if_on_host((data, family)), intercept=intercept)
     _check_response(data, family, null)
     weights = data.weights if is_concrete(data.weights) else stop_gradient(data.weights)
     working = data.replace(
@@ -89,22 +91,26 @@ def _generalised(data: Data, family: Family, intercept: bool, build: Callable[[D
     assert isinstance(base, Projected)
     data = data if null.working.dtype == data.dtype else narrowed(data)
     model = Generalised(
-        **vars(data.with_summary(null.outcome, prepare(_all, data.valid, base.valid, null.admitted))),
+        **vars(
+            data.with_summary(null.outcome, prepare(_all, in_numpy_if_on_host((data.valid, base.valid, null.admitted))))
+        ),
         penalty_shape=base.penalty_shape,
         penalty_names=base.penalty_names,
         base=base,
+        active_free=prepare(_not_zero, *in_numpy_if_on_host((base.basis.free, base.weights.values))),
     )
     if is_concrete(model) and base.basis.free.shape[1] > intercept:
         _check_not_separated(model)
     return model
 
 
-def _on_host(tree: T) -> T:
-    return as_numpy(tree) or tree
+@numpy_or_jit()
+def _not_zero(orthonormal: Array, w: Array) -> Array:
+    return namespace(orthonormal).round(w @ orthonormal**2)
 
 
 @numpy_or_jit()
-def _all(*flags: Array) -> Array:
+def _all(flags: tuple[Array, ...]) -> Array:
     return namespace(flags).stack([flag.all() for flag in flags]).all()
 
 
@@ -176,24 +182,33 @@ def _check_response(data: Data, family: Family, null: _Null) -> None:
 
 def _check_not_separated(model: Generalised) -> None:
     """No penalty can hold back an unpenalised column."""
-    directions, diverged = map(on_host, prepare(_fit_unpenalised, _on_host(model)))
-    if diverged.any():
-        target, column = diverged.argmax(), model.base.model.name_of(directions[diverged.argmax()])
-        raise ValueError(
-            f"{column} is unpenalised and separates y{'' if model.one_target else f' of target {target}'}: some rows "
-            "are fitted ever better as its coefficient grows, so there is no finite fit. Penalise it, or merge or "
-            "drop those rows."
-        )
+    # What some of the rows determine, all do.
+    for stride in sorted({max(1, len(model.response.y) // (_ROWS_PER_COLUMN * model.base.basis.free.shape[1])), 1})[
+        ::-1
+    ]:
+        directions, diverged = map(on_host, prepare(_fit_unpenalised, in_numpy_if_on_host(model), stride=stride))
+        if not diverged.any():
+            return
+    target, column = diverged.argmax(), model.base.model.name_of(directions[diverged.argmax()])
+    raise ValueError(
+        f"{column} is unpenalised and separates y{'' if model.one_target else f' of target {target}'}: some rows are "
+        "fitted ever better as its coefficient grows, so there is no finite fit. Penalise it, or merge or drop those "
+        "rows."
+    )
 
 
-@numpy_or_jit()
-def _fit_unpenalised(model: Generalised) -> tuple[Array, Array]:
+@numpy_or_jit("stride")
+def _fit_unpenalised(model: Generalised, stride: int) -> tuple[Array, Array]:
     """For each target, where Newton's method ended, and whether that was on its way to infinity."""
     xp = namespace(model)
 
     def one(response: Response) -> tuple[Array, Array]:
         target = model.replace(response=jax.tree.map(lambda a: a[..., None], response))
-        mode = solve(target.unpenalised_problem())
+        problem = target.unpenalised_problem()
+        some = jax.tree.map(
+            lambda a: a[::stride], {name: getattr(problem, name) for name in ("span", "y", "w", "offset")}
+        )
+        mode = solve(problem.replace(**some))
         return mode.z, xp.isnan(mode.inverse).any()
 
     return map_members(one, jax.tree.map(lambda a: xp.moveaxis(a, -1, 0), model.response))

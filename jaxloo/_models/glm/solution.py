@@ -189,13 +189,17 @@ class FamilyHat(Hat):
         curvature = self.xp.einsum("iaa->", self.slopes[1]) / (len(self.v) * self.weights.total)
         return self.xp.maximum(_SEPARATED / curvature - 1, 0) ** 2
 
+    def log_det_jacobian(self) -> Array:
+        # The basis's weights are constant, but the value is measured from log det XᵀWX of the unpenalised columns.
+        hat = self.gaussian
+        moved = (self.weights.values - hat.weights.values) @ squares(hat.basis.free, 1)
+        return log_abs_det(self.problem.jacobian(self.gram)) - len(self.v) * moved
+
     def reml(self) -> Array:
         xp, hat, m = self.xp, self.gaussian, len(self.v)
         log_removed, contrasts = hat.log_determinant()
         free = self.weights.count - contrasts
-        # The basis's weights are constant, but the value is measured from log det XᵀWX of the unpenalised columns.
-        moved = (self.weights.values - hat.weights.values) @ squares(hat.basis.free, 1)
-        log_det = log_abs_det(self.problem.jacobian(self.gram)) + m * (free * self.log_unit - log_removed - moved)
+        log_det = self.log_det_jacobian() + m * (free * self.log_unit - log_removed)
         deviance = self.rss()[0] + xp.exp(self.log_unit) * self.problem.penalty(self.v, self.z)
         score = self.family.minus_log_likelihood(self.problem.y, self.weights, deviance, contrasts) + log_det / 2
         return xp.where((log_removed == -np.inf) | (contrasts <= 0), np.inf, score)[None]
@@ -269,7 +273,12 @@ class FamilyHat(Hat):
         xp, (g, c), m = self.xp, self.slopes, len(self.v)
         odds = self._without_own_row(xp.broadcast_to(xp.eye(m, dtype=g.dtype)[None], c.shape))
         gradient, deviance = self.problem.span.coordinates(g), self.problem.deviance(self.eta)
-        return Anchor(g, c, self.eta, gradient, deviance, self.df(), self.distrust(), self.variances @ odds)
+        problem, q = self.problem, self.variances
+        slope = problem.span.coordinates(
+            problem.w[:, None] * problem.family.curvature_slope(problem.y, problem.counted(self.eta), q)
+        )
+        rows = problem.replace(span=None, kept=None, removed=None)
+        return Anchor(rows, g, c, self.eta, gradient, deviance, self.df(), self.distrust(), q @ odds, slope)
 
     def on(self, response: Response) -> Self:
         raise TypeError("A model with a family is not linear in y, so it cannot be applied to another response.")
@@ -313,6 +322,7 @@ class ProbedFamilyHat(FamilyHat):
 class Anchor(NamedTuple):
     """What a fit at one λ knew of its rows."""
 
+    problem: Problem
     g: Array
     c: Array
     eta: Array
@@ -321,11 +331,12 @@ class Anchor(NamedTuple):
     df: Array
     distrust: Array
     gains: Array  # q(I − cq)⁻¹
+    log_det_slope: Array  # in z, through the curvatures
 
 
 class WorkingHat(FamilyHat):
     """A cheap likeness at another λ. It keeps the anchor's curvatures, which makes the deviance a quadratic, and it
-    moves every row's odds h/(1 − h) in step with their mean's.
+    moves every row's odds h/(1 − h) in step with their mean's. At the anchor, REML's gradient is right.
     """
 
     old: Anchor
@@ -351,6 +362,9 @@ class WorkingHat(FamilyHat):
         change = self.z - self.mode.z
         growth = (change * (2 * self.old.gradient + applied(self.gram, change))).sum()
         return (self.xp.exp(self.log_unit) * (self.old.deviance + growth))[None]
+
+    def log_det_jacobian(self) -> Array:
+        return log_abs_det(self.problem.jacobian(self.gram)) + (self.old.log_det_slope * (self.z - self.mode.z)).sum()
 
     def distrust(self) -> Array:
         return self.old.distrust

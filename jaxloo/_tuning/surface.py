@@ -26,7 +26,7 @@ from jaxloo._scores.objective import Objective
 _EXPENSIVE_STEP = 1e9  # operations; beyond this, scans are coarser and descents stop sooner
 _SPARE_WORK = 2e8  # operations that an eager call may waste, which is far less than compiling another program costs
 _DIFFERENCE_STEP = {"float64": 0.005, "float32": 0.25}  # in log λ: near the fourth root of eps, for the curvature
-_WIDE_STEP = 0.03  # the same for five points, whose error is in its fourth power
+_WIDE_STEP, _RICHARDSON = 0.05, np.array([1.5, -0.6, 0.1])  # three differences, whose errors in h² and h⁴ cancel
 _NUMPY_STEP = 2**19  # operations; so few take NumPy no longer than the calls around them, so a whole scan is quick
 
 
@@ -114,14 +114,15 @@ class MeanScore(Surface):
             surrogates = (rough, None) if rough and suffices else (self.smoother.taylor_model(x), rough)
             exact = fetched(_derivatives(self.smoother, *surrogates, self.objective, x))
             return exact._replace(value=exact.value - self.offset)
-        h, count = (_WIDE_STEP, 5) if self.in_numpy and x.dtype == np.float64 else (_DIFFERENCE_STEP[x.dtype.name], 3)
-        value, *sides = self.mean(x[None] + np.array([[0], [-h], [h], [-2 * h], [2 * h]][:count], x.dtype))
-
-        def differences(below: Array, above: Array, h: float) -> Array:
-            return namespace(x).stack([(above - below) / (2 * h), ((above - value) + (below - value)) / h**2])
-
-        both = differences(*sides[:2], h)
-        slope, curvature = both if count == 3 else (4 * both - differences(*sides[2:], 2 * h)) / 3  # Richardson's
+        wide = self.in_numpy and x.dtype == np.float64
+        h, weights = (_WIDE_STEP, _RICHARDSON) if wide else (_DIFFERENCE_STEP[x.dtype.name], np.ones(1, x.dtype))
+        steps = h * np.arange(1, len(weights) + 1, dtype=x.dtype)
+        scores = self.mean(x[None] + np.concatenate([-steps[::-1], [0], steps], dtype=x.dtype)[:, None])
+        below, value, above = scores[: len(steps)][::-1], scores[len(steps)], scores[len(steps) + 1 :]
+        slope, curvature = (
+            weights @ ((above - below) / (2 * steps)),
+            weights @ (((above - value) + (below - value)) / steps**2),
+        )
         return Derivatives(value, slope[None], curvature[None, None])
 
     def mean(self, points: Array) -> Array:

@@ -158,7 +158,8 @@ def test_a_network_trains(activation):
 
     def step(carry, rows):
         value, gradient = jax.value_and_grad(loss)(carry[0], rows)
-        updates, state = optimizer.update(gradient, carry[1])
+        with jax.numpy_dtype_promotion("standard"):  # as optax needs
+            updates, state = optimizer.update(gradient, carry[1])
         return (optax.apply_updates(carry[0], updates), state), value
 
     params = [np.float32(random.normal(0, 0.3, shape)) for shape in [(2, 32), 32, (32, 32)]]

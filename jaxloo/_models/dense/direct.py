@@ -27,8 +27,8 @@ from jaxloo._linalg.arithmetic import LAST, MAX, SUM, divide, masked, reduce_tog
 from jaxloo._linalg.factorisations import cholesky_qr
 from jaxloo._linalg.tolerances import SMALL_COMPLEMENT
 from jaxloo._models.dense.hat import Parameters
-from jaxloo._models.dense.linear import linear_parameters
 from jaxloo._models.dense.orthonormal import Centre
+from jaxloo._models.dense.predictors import linear_parameters
 
 _SQUARING_ERROR = 1e-4  # that the last pass may leave, a tenth of what a float32 score may have
 _MOST_AVERAGING = 6  # rows for each column; gradients gain nothing from more

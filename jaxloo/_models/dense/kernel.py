@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +11,13 @@ from jax import Array
 from jaxloo import _inputs as inputs
 from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import Data
-from jaxloo._contract.predictor import WithCoefficients
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
 from jaxloo._core.control import map_members, repair_if, stop_gradient
 from jaxloo._core.precision import cast, eps
 from jaxloo._core.small import handed_over, in_numpy_if_on_host, padded_to
-from jaxloo._core.tree import Tree, is_concrete, namespace, static
-from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._core.tree import Tree, is_concrete, namespace
+from jaxloo._core.types import Numbers
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import diagonal, divide, masked, norms, squares
 from jaxloo._linalg.svd import finished, svd_by_eigh
@@ -29,6 +28,7 @@ from jaxloo._models.dense.engine import Engine
 from jaxloo._models.dense.floor import Floor
 from jaxloo._models.dense.hat import Parameters, Parametrisation, ProjectedHat
 from jaxloo._models.dense.penalties import Owners, owners_of
+from jaxloo._models.dense.predictors import KernelPredictor
 from jaxloo._models.dense.projected import Projected
 from jaxloo._models.dense.reduced import Reduced, reduced
 from jaxloo._models.dense.spectral import spectral
@@ -43,26 +43,6 @@ _EIGENVALUE_ULPS = 4  # of the largest eigenvalue: `eigh` is backward stable, so
 # A kernel computed through a square root or a difference of squares may keep only half its digits. An asymmetry or
 # a negative eigenvalue within that is rounding: 2e-9 in float64, 2e-4 in float32.
 _KEPT_DIGITS = 0.55
-
-
-class KernelPredictor(WithCoefficients):
-    shape: tuple[int, ...] = static()  # of one row of the cross-kernel: (n,) or (k, n)
-
-    uses_namespace: ClassVar[bool] = True
-
-    def read(self, new: ArrayLike) -> Numbers:
-        cross = inputs.read_numbers("new", new)
-        if cross.ndim != len(self.shape) + 1 or (*cross.shape[:-2], cross.shape[-1]) != self.shape:
-            wanted = ", ".join(map(str, (*self.shape[:-1], "rows", self.shape[-1])))
-            raise ValueError(
-                f"new must be the kernel between new and old rows, of shape ({wanted}), but has {cross.shape}."
-            )
-        inputs.check_finite("new", cross)
-        return cross
-
-    def predict(self, parameters: Parameters, new: Array) -> Array:
-        terms = new.astype(parameters["coef"].dtype) @ parameters["coef"]
-        return (terms if terms.ndim == 2 else terms.sum(axis=0)) + parameters["intercept"][None]
 
 
 class Kernels(Parametrisation):

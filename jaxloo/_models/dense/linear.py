@@ -1,60 +1,29 @@
 """Coefficients and predictions of a model that is linear in the columns of X."""
 
-from typing import ClassVar, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloo._contract.predictor import Predictor, WithCoefficients
+from jaxloo._contract.predictor import Predictor
 from jaxloo._core.chunks import any_in_batch
 from jaxloo._core.control import segment_reduce, stop_gradient, take
-from jaxloo._core.precision import eps
 from jaxloo._core.rows import map_rows
 from jaxloo._core.small import padded_to
-from jaxloo._core.tree import fetched, namespace, static
-from jaxloo._core.types import ArrayLike, Numbers
-from jaxloo._inputs import Names, read_new_rows
+from jaxloo._core.tree import static
+from jaxloo._core.types import Numbers
+from jaxloo._inputs import Names
 from jaxloo._inputs.arrays import on_host
 from jaxloo._inputs.folds import Folds
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.dense.hat import Parameters, Parametrisation, Perturbation, ProjectedHat
 from jaxloo._models.dense.orthonormal import Centre
 from jaxloo._models.dense.penalties import Blocks
+from jaxloo._models.dense.predictors import LinearPredictor, linear_parameters
 from jaxloo._models.dense.refit import Refit, is_dual
 from jaxloo._models.dense.standard_form import Coefficients
-
-_MOST_NARROWING = 0.01  # of y's spread: how far the rounding of narrowed columns may move a prediction
-
-
-class LinearPredictor(WithCoefficients):
-    centre: Centre
-    column_names: Names = static()
-    made_in_float64: bool = static()
-
-    uses_namespace: ClassVar[bool] = True
-
-    def read(self, new: ArrayLike) -> Numbers:
-        return read_new_rows(new, self.centre.origin.shape[-1], self.column_names)
-
-    def uncentring(self) -> Array:
-        centre = fetched(self.centre)
-        return centre.origin + centre.offset
-
-    def predict(self, parameters: Parameters, new: Array) -> Array:
-        coef, origin = parameters["coef"], self.centre.origin
-        value = self.centre(new.astype(origin.dtype)) @ coef + parameters["level"][None]
-        if self.made_in_float64 and origin.dtype == jnp.float32:
-            # The caller's transformation has narrowed the columns, which may have flattened one.
-            flattened = eps(origin) * abs(origin) @ abs(coef) > _MOST_NARROWING * parameters["spread"]
-            return namespace(value).where(flattened[None], jnp.nan, value)
-        return value
-
-
-def linear_parameters(coef: Array, level: Array, spread: Array, centre: Centre) -> Parameters:
-    """What a `LinearPredictor` needs. `level` is the fit at the centre, and `spread` is y's."""
-    return {"coef": coef, "level": level, "intercept": level - (centre.origin + centre.offset) @ coef, "spread": spread}
 
 
 class Linear(Parametrisation):

@@ -35,8 +35,9 @@ from jaxloo._models.dense.basis import Projection
 from jaxloo._models.dense.direct import DirectHat, direct_centre
 from jaxloo._models.dense.factorise import WORKING_COPIES, Factorisation, factorise, factorise_float32
 from jaxloo._models.dense.floor import Floor, hiding
-from jaxloo._models.dense.linear import Linear, LinearPredictor
+from jaxloo._models.dense.linear import Linear
 from jaxloo._models.dense.penalties import Blocks, Penalties
+from jaxloo._models.dense.predictors import LinearPredictor
 from jaxloo._models.dense.projected import Projected, is_dominated, may_be_dominated
 
 _WEAK_MARGIN = 150  # √λ must be this many times the rounding in X's weak directions, for 1e-3 in a score as measured

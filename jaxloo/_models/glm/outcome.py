@@ -145,7 +145,7 @@ def _null_model(data: Data, family: Family, intercept: bool) -> _Null:
         saturated = family.saturated_curvature(y)
         ratios = xp.ones_like(y) if saturated is None else xp.where(saturated > 0, saturated / unit, 1)
         log_spread = xp.log(xp.stack([ratios.min(initial=1), ratios.max(initial=1)]))
-        outcome = Outcome(None, level * intercept, xp.log(unit), log_spread, spread)  # type: ignore[arg-type]
+        outcome = Outcome(None, level * int(intercept), xp.log(unit), log_spread, spread)  # type: ignore[arg-type]
         return _Null(outcome, -g / unit, family.admits(y)[:, 0] & xp.isfinite(level).all())
 
     by_target = jax.tree.map(lambda a: xp.moveaxis(a, -1, 0), (family, response.y, response.offset))

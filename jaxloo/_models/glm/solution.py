@@ -22,9 +22,9 @@ from jaxloo._models.dense.hat import Parameters, ProjectedHat
 from jaxloo._models.glm.folds import fold_shifts
 from jaxloo._models.glm.newton import Mode, Problem, applied, with_derivatives
 
-# Once the mean curvature is below this share of the null model's, the classes are separated, and one step no longer
-# tells how a refit would move the boundary.
-_SEPARATED = 0.01
+# One step sees only the rows that have curvature. It cannot tell how a refit would move the boundary among the others
+# once the mean curvature is below the first share of the null model's, and under the second share of the rows hold it.
+_SEPARATED, _FEW_ROWS = 0.01, 0.25
 
 
 class FamilyHat(Hat):
@@ -186,8 +186,10 @@ class FamilyHat(Hat):
         return self._posterior(gaussian, lambda theta: t @ (theta + theta.T) @ t.T / 2)
 
     def distrust(self) -> Array:
-        curvature = self.xp.einsum("iaa->", self.slopes[1]) / (len(self.v) * self.weights.total)
-        return self.xp.maximum(_SEPARATED / curvature - 1, 0) ** 2
+        xp, w, each = self.xp, self.weights, self.xp.einsum("iaa->i", self.slopes[1]) / len(self.v)
+        curvature = each.sum() / w.total
+        holding = curvature * each.sum() / divide(each * each, w.values).sum()
+        return (xp.maximum(_SEPARATED / curvature - 1, 0) * xp.maximum(1 - holding / _FEW_ROWS, 0)) ** 2
 
     def log_det_jacobian(self) -> Array:
         # The basis's weights are constant, but the value is measured from log det XᵀWX of the unpenalised columns.

@@ -32,7 +32,7 @@ def summarise(tuned: Any) -> str:
         return f"<jaxloo tuned result, traced or batched: score of shape {np.shape(tuned.score)}>"
     labels = {
         **_BOUNDS,
-        -2: f"at the floor of {smoother.dtype}" + ", or the classes separate" * (smoother.family is not None),
+        -2: "as low as can be trusted" if smoother.family else f"at the floor of {smoother.dtype}",
     }
     ends = None if smoother.penalty_shape is None else np.asarray(tuned.at_bound) - np.asarray(tuned.at_floor)
     converged, lam = np.asarray(tuned.converged), np.asarray(tuned.lam)

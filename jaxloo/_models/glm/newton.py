@@ -92,6 +92,11 @@ def applied(matrix: Array, v: Array) -> Array:
     return (matrix @ v.ravel()).reshape(v.shape)
 
 
+def rounding(gram: Array, inverse: Array) -> Array:
+    """A bound on the relative error that G's rounding puts in J⁻¹."""
+    return eps(gram) * abs(inverse).max(initial=0) * abs(gram).max(initial=0)
+
+
 class _State(NamedTuple):
     mode: Mode
     eta: Array
@@ -175,7 +180,7 @@ def _iterate(problem: Problem, v: Array | None, near: Mode | None) -> Mode:
         return ~state.converged & (state.steps < _MOST_STEPS) & (state.damping < 1 / eps(zero))
 
     end = while_loop(going, step, state)
-    resolved = eps(zero) * abs(end.mode.inverse).max(initial=0) * abs(end.mode.gram).max(initial=0) < _MOST_ROUNDING
+    resolved = rounding(end.mode.gram, end.mode.inverse) < _MOST_ROUNDING
     return end.mode._replace(inverse=xp.where(end.converged & resolved, end.mode.inverse, np.nan))
 
 

@@ -20,11 +20,12 @@ from jaxloo._linalg.factorisations import inverted, log_abs_det, solve
 from jaxloo._linalg.tolerances import RANK_ULPS
 from jaxloo._models.dense.hat import Parameters, ProjectedHat
 from jaxloo._models.glm.folds import fold_shifts
-from jaxloo._models.glm.newton import Mode, Problem, applied, with_derivatives
+from jaxloo._models.glm.newton import Mode, Problem, applied, rounding, with_derivatives
 
 # One step sees only the rows that have curvature. It cannot tell how a refit would move the boundary among the others
 # once the mean curvature is below the first share of the null model's, and under the second share of the rows hold it.
 _SEPARATED, _FEW_ROWS = 0.01, 0.25
+_VISIBLE_ROUNDING = 1e-4  # in J⁻¹; a search should stop here, well before the fit is refused
 
 
 class FamilyHat(Hat):
@@ -128,7 +129,9 @@ class FamilyHat(Hat):
         return (self.xp.exp(self.log_unit) * self.problem.deviance(self.eta))[None]
 
     def df(self) -> Array:
-        return (self.covariance * self.gram).sum() + 0 * self.v.sum()
+        """tr ΣG, which is tr(I − J⁻¹N)."""
+        m, r = self.v.shape
+        return m * r - self.xp.einsum("aiaj,ji->", self.newton.reshape(m, r, m, r), self.problem.removed)
 
     def residual_df(self) -> Array:
         return self.weights.count - self.df()
@@ -189,7 +192,8 @@ class FamilyHat(Hat):
         xp, w, each = self.xp, self.weights, self.xp.einsum("iaa->i", self.slopes[1]) / len(self.v)
         curvature = each.sum() / w.total
         holding = curvature * each.sum() / divide(each * each, w.values).sum()
-        return (xp.maximum(_SEPARATED / curvature - 1, 0) * xp.maximum(1 - holding / _FEW_ROWS, 0)) ** 2
+        separated = xp.maximum(_SEPARATED / curvature - 1, 0) * xp.maximum(1 - holding / _FEW_ROWS, 0)
+        return separated**2 + xp.maximum(rounding(self.gram, self.newton) / _VISIBLE_ROUNDING - 1, 0) ** 2
 
     def log_det_jacobian(self) -> Array:
         # The basis's weights are constant, but the value is measured from log det XᵀWX of the unpenalised columns.

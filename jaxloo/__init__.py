@@ -4,6 +4,7 @@ from jaxloo import families
 from jaxloo._contract.smoother import Smoother
 from jaxloo._models.additive.model import additive
 from jaxloo._models.additive.terms import factor, linear, spline, tensor
+from jaxloo._models.additive.thin_plate import thin_plate
 from jaxloo._models.constructors import kernel_ridge, ols, penalized, ridge
 from jaxloo._models.dense.penalties import Penalty
 from jaxloo._models.iterative.matrix_free import matrix_free
@@ -71,6 +72,7 @@ __all__ = [
     "stream",
     "stream_loo",
     "tensor",
+    "thin_plate",
     "tune",
     "tune_jointly",
     "whittaker",

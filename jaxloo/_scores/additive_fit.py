@@ -20,7 +20,7 @@ from jaxloo._scores.fit import Fit, kept, times_scale
 
 
 class Partial(NamedTuple):
-    """A term's contribution to the prediction, centred on the data, and its pointwise standard error."""
+    """A term's contribution to the prediction, and its pointwise standard error."""
 
     effect: Array
     standard_error: Array
@@ -40,7 +40,7 @@ class AdditiveFit(Fit):
     def term_df(self) -> dict[str, Array]:
         """Each term's degrees of freedom. With the intercept's, they add up to `.df`."""
         each, layouts = fetched(self.column_df), self.predictor.design.layouts
-        sums = answer(self.df.dtype, lambda: [each[layout.start : layout.stop].sum(axis=0) for layout in layouts])
+        sums = answer(self.df.dtype, lambda: [each[layout.span].sum(axis=0) for layout in layouts])
         return dict(zip(self.terms, sums, strict=True))
 
     @kept
@@ -54,7 +54,8 @@ class AdditiveFit(Fit):
     def partial(self, term: Term | str | int, new: ArrayLike = None) -> Partial:
         """A term's partial effect xᵀβ, with the Bayesian standard error that mgcv reports.
 
-        That is √(xᵀ·`covariance`·x), where x is a centred row that is zero outside the term's columns.
+        That is √(xᵀ·`covariance`·x), where x is a row that is zero outside the term's columns. It is centred on the
+        data, except for a random effect or a varying coefficient.
 
         Args:
             term: as for `term`.
@@ -97,8 +98,8 @@ def _partial(
     """`block` is the term's part of (XᵀWCX + ΣλS)⁻¹, with a last axis if each target or class has its own."""
     design, centre, coef, block, scale, columns = narrowed((design, centre, coef, block, scale, columns))
     xp, (layout, learnt) = namespace(block), list(design.each_term())[position]
-    span = slice(layout.start, layout.stop)
-    X = jax.tree.map(lambda a: a[span], centre)(layout.matrix(learnt, layout.covariates(columns, block.dtype)))
+    span, X = layout.span, layout.matrix(learnt, layout.covariates(columns, block.dtype))
+    X = jax.tree.map(lambda a: a[span], centre)(X) if layout.term.is_centred else X
     variance = times_scale(xp.einsum("ij,jk...,ik->i...", X, block, X, optimize=True), scale, 1)
     partial = Partial(X @ coef[span], xp.sqrt(xp.maximum(variance, 0)))
     if incomplete is None:

@@ -109,7 +109,10 @@ class Fit(Tree):
 
     @property
     def named_coef(self) -> dict[Hashable, Array]:
-        """The coefficients of a regression under its frame's column names, or else their positions."""
+        """The coefficients of a regression under its frame's column names, or else their positions.
+
+        Those of an additive model are named after their terms and levels.
+        """
         return dict(zip(self.predictor.coef_names() or range(len(self.coef)), self.coef, strict=True))
 
     @property

@@ -2,21 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxloo._core.compiled import numpy_or_jit, prepare
 from jaxloo._core.control import map_members
 from jaxloo._core.precision import immediately
 from jaxloo._core.rows import map_rows
-from jaxloo._core.small import NUMPY_NUMBERS, as_small
+from jaxloo._core.small import NUMPY_NUMBERS, as_small, in_numpy_if_on_host
 from jaxloo._core.tree import Tree, is_concrete, is_numpy, namespace, stacked, static, unstacked
 from jaxloo._core.types import Numbers, PyTree, T
 from jaxloo._inputs.arrays import on_host
-from jaxloo._models.additive.protocol import Column, Covariates, Levels, Lines, Term
+from jaxloo._models.additive.protocol import Covariates, Grouping, Levels, Lines, Term
 from jaxloo._models.additive.table import Columns, key
 from jaxloo._models.dense.penalties import Penalty
 
@@ -32,6 +33,10 @@ class Layout(NamedTuple):
     @property
     def stop(self) -> int:
         return self.start + sum(map(len, self.kept))
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
 
     def covariates(self, columns: Columns, dtype: np.dtype) -> Covariates:
         numbers = tuple(columns.numbers[key(column)].astype(dtype, copy=False) for column in self.term.numeric)
@@ -50,13 +55,17 @@ class Layout(NamedTuple):
         return Penalty(penalty.block[np.ix_(places >= 0, places >= 0)], places[places >= 0])
 
 
-def levels_of(term: Term, levels: Mapping[Column, Levels]) -> list[Levels]:
+def levels_of(term: Term, levels: Mapping[Grouping, Levels]) -> list[Levels]:
     return [levels[column] for column in term.categorical]
 
 
-def lay_out(terms: Sequence[Term], levels: Mapping[Column, Levels]) -> tuple[Layout, ...]:
+def lay_out(terms: Sequence[Term], levels: Mapping[Grouping, Levels]) -> tuple[Layout, ...]:
     def complexity(term: Term) -> tuple[int, int, int]:
-        return len(term.categorical), len(term.numeric), term.size(levels_of(term, levels)).penalties_per_column
+        return (
+            len(term.columns) - len(term.numeric),
+            len(term.numeric),
+            term.size(levels_of(term, levels)).penalties_per_column,
+        )
 
     lines = Lines()
     kept = {term: term.kept(levels_of(term, levels), lines) for term in sorted(terms, key=complexity)}
@@ -110,26 +119,60 @@ class Design(Tree):
             learnt = jax.tree.map(lambda a: on_host(a) if is_concrete(a) else a, run.learnt)
             yield from zip(run.layouts, unstacked(learnt, len(run.layouts)), strict=True)
 
-    def penalties(self, levels: Mapping[Column, Levels]) -> list[tuple[str, Penalty]]:
+    def penalties(self, levels: Mapping[Grouping, Levels], select: bool) -> list[tuple[str, Penalty]]:
         """Each λ's name and penalty."""
         penalties = []
         for layout, learnt in self.each_term():
             term, own = layout.term, levels_of(layout.term, levels)
             width = term.size(own).width
-            penalties += [(name, layout.in_model(penalty, width)) for name, penalty in term.penalties(learnt, own)]
+            named = [(name, layout.in_model(penalty, width)) for name, penalty in term.penalties(learnt, own)]
+            penalties += named + (_on_null_spaces(named) if select and term.is_smooth else [])
         return penalties
+
+    def labels(self, levels: Mapping[Grouping, Levels]) -> tuple[str, ...]:
+        """Of the coefficients."""
+        each = [(layout.term.labels(levels_of(layout.term, levels)), layout.kept) for layout in self.layouts]
+        return tuple(labels[j] for labels, kept in each for j in itertools.chain(*kept))
+
+    def columns_of(self, chosen: Callable[[Term], bool]) -> np.ndarray:
+        """A mask of the model matrix."""
+        return np.concatenate([np.full(layout.stop - layout.start, chosen(layout.term)) for layout in self.layouts])
+
+
+def _on_null_spaces(named: list[tuple[str, Penalty]]) -> list[tuple[str, Penalty]]:
+    """For each curve of a smooth, whose penalties are diagonal, a ridge penalty on the columns that they leave."""
+    penalties = []
+    for columns, group in itertools.groupby(named, lambda pair: tuple(pair[1].columns)):  # type: ignore[arg-type]
+        names, own = zip(*group, strict=True)
+        if len(null := np.array(columns)[sum(np.diag(penalty.block) for penalty in own) == 0]):
+            curve = names[0] if len(names) == 1 else names[0].rpartition(" ")[0]
+            penalties.append((f"{curve} null space", Penalty(np.eye(len(null)), null)))
+    return penalties
 
 
 def learn_design(layouts: Sequence[Layout], columns: Columns, origins: Mapping[str, Numbers], w: Array) -> Design:
     """`origins` are those that the numeric columns are measured from."""
 
     def learn_run(alike: tuple[Layout, ...]) -> Run:
-        rows = _stacked_covariates(alike, columns, w.dtype)
-        starts = stacked([tuple(origins[key(column)] for column in layout.term.numeric) for layout in alike])
-        return Run(learnt=map_members(functools.partial(alike[0].term.learn, w=w), rows, starts), layouts=alike)
+        term, own = alike[0].term, columns.used_by(*(layout.term for layout in alike))
+        if not term.learns_on_host:
+            return prepare(_learnt, *in_numpy_if_on_host((own, origins, w)), alike=alike)
+        if not is_concrete(own):
+            raise TypeError(f"{term.name} places its knots by the data, so its columns cannot be traced; use tensor.")
+        counted = on_host(w) if is_concrete(w) else np.ones(len(w), w.dtype)
+        return _learnt(jax.tree.map(on_host, own), origins, counted, alike)
 
-    runs = itertools.groupby(layouts, lambda layout: (layout.term.anonymous(), layout.counts, layout.kept))
-    return Design(runs=tuple(learn_run(tuple(alike)) for _, alike in runs))
+    def kind(layout: Layout) -> Hashable:
+        return layout if layout.term.learns_on_host else (layout.term.anonymous(), layout.counts, layout.kept)
+
+    return Design(runs=tuple(learn_run(tuple(alike)) for _, alike in itertools.groupby(layouts, kind)))
+
+
+@numpy_or_jit("alike")
+def _learnt(columns: Columns, origins: Mapping[str, Numbers], w: Array, alike: tuple[Layout, ...]) -> Run:
+    rows = _stacked_covariates(alike, columns, w.dtype)
+    starts = stacked([tuple(origins[key(column)] for column in layout.term.numeric) for layout in alike])
+    return Run(learnt=map_members(functools.partial(alike[0].term.learn, w=w), rows, starts), layouts=alike)
 
 
 def for_matrix_of(numbers: int, arrays: T) -> T:

@@ -1,8 +1,9 @@
 """`additive`, and how its fit predicts."""
 
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -12,12 +13,15 @@ from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
 from jaxloo._core.precision import narrowed
-from jaxloo._core.tree import is_concrete
+from jaxloo._core.tree import fetched, is_concrete, is_numpy, namespace, static
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs import check_memory
-from jaxloo._models.additive.design import Design, Layout, for_matrix_of, lay_out, learn_design, levels_of
+from jaxloo._inputs.frames import Names
+from jaxloo._inputs.options import check_flag
+from jaxloo._linalg.arithmetic import masked
+from jaxloo._models.additive.design import Design, for_matrix_of, lay_out, learn_design, levels_of
 from jaxloo._models.additive.protocol import Term
-from jaxloo._models.additive.table import Columns, Table, read_data
+from jaxloo._models.additive.table import Columns, Table, column_named, read_data
 from jaxloo._models.dense.hat import Parameters, ProjectedHat
 from jaxloo._models.dense.linear import Linear
 from jaxloo._models.dense.orthonormal import Centre
@@ -30,42 +34,75 @@ _ROOT_COPIES = 12  # as large as the penalties' stacked roots, while those are a
 _SQUARE_COPIES = 4  # as large as XᵀWX, while it is factorised
 
 
+class NewRows(NamedTuple):
+    columns: Columns
+    excluded: np.ndarray | None  # a mask of the model matrix
+
+
 class AdditivePredictor(Predictor):
     design: Design
     table: Table
     centre: Centre
+    select: bool = static()
 
     def position(self, which: Term | str | int) -> int:
         terms, name = [layout.term for layout in self.design.layouts], getattr(which, "name", which)
         if isinstance(name, int | np.integer) and 0 <= name < len(terms):
             return int(name)
         matches = [i for i, term in enumerate(terms) if term.name == name]
-        matches = matches or [i for i, term in enumerate(terms) if name in term.numeric + term.categorical]
+        matches = matches or [i for i, term in enumerate(terms) if name in term.columns]
         if len(matches) != 1:
             names = tuple(terms[i].name for i in matches or range(len(terms)))
             raise ValueError(f"term must be one of {names} or its position, but is {which!r}.")
         return matches[0]
 
-    def read(self, new: ArrayLike) -> Columns:
-        return self.table.read(new, [layout.term for layout in self.design.layouts])
+    def read(self, new: ArrayLike, exclude: Iterable[Term | str | int] | Term | str | int = ()) -> NewRows:
+        terms = [layout.term for layout in self.design.layouts]
+        listed = exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+        if not (dropped := {terms[self.position(which)] for which in listed}):
+            return NewRows(self.table.read(new, terms), None)
+        if len(dropped) == len(terms):
+            raise ValueError("exclude lists every term, which leaves only .intercept.")
+        columns = self.table.read(new, [term for term in terms if term not in dropped])
+        return NewRows(self.table.filled(columns, len(columns)), self.design.columns_of(dropped.__contains__))
 
-    def predict(self, parameters: Parameters, new: Columns) -> Array:
-        return _predict(*for_matrix_of(len(new) * self.design.width, (self.design, self.centre, parameters, new)))
+    def predict(self, parameters: Parameters, new: NewRows) -> Array:
+        arrays = self.design, self.centre, parameters, new
+        return _predict(*for_matrix_of(len(new.columns) * self.design.width, arrays))
 
-    def run(self, parameters: Parameters, new: Columns, one_target: bool) -> Array:
+    def run(self, parameters: Parameters, new: NewRows, one_target: bool) -> Array:
         return self.predict(parameters, new)  # which takes either shape, and compiles if it should
+
+    def uncentring(self) -> Array:
+        centre = fetched(self.centre)
+        return masked(centre.origin + centre.offset, _uncentred(self.design))
 
     def coef(self, parameters: Parameters) -> Array:
         return parameters["coef"]
 
+    def coef_names(self) -> Names:
+        return self.design.labels(self.table.levels)
+
     def intercept(self, parameters: Parameters) -> Array:
-        return parameters["level"]
+        return parameters["intercept"]
+
+
+def _uncentred(design: Design) -> np.ndarray:
+    return design.columns_of(lambda term: not term.is_centred)
+
+
+def _rows(design: Design, centre: Centre, new: NewRows) -> Array:
+    """Of the model matrix. An excluded term stands where its reported effect is zero."""
+    X = design.matrix(new.columns, centre.origin.dtype)
+    if new.excluded is None:
+        return X
+    return namespace(X).where(new.excluded[None], masked(centre.origin + centre.offset, ~_uncentred(design))[None], X)
 
 
 @numpy_or_jit()
-def _predict(design: Design, centre: Centre, parameters: Parameters, new: Columns) -> Array:
+def _predict(design: Design, centre: Centre, parameters: Parameters, new: NewRows) -> Array:
     design, centre, parameters, new = narrowed((design, centre, parameters, new))
-    return centre(design.matrix(new, centre.origin.dtype)) @ parameters["coef"] + parameters["level"][None]
+    return centre(_rows(design, centre, new)) @ parameters["coef"] + parameters["level"][None]
 
 
 class Additive(Linear):
@@ -73,17 +110,22 @@ class Additive(Linear):
 
     design: Design | None  # these two are for predictions, so the padded form does without them
     table: Table | None
+    uncentred: Numbers  # a mask of the columns whose means the intercept does not take in
+    select: bool = static()
 
     def predictor(self) -> AdditivePredictor:
         assert self.design is not None and self.table is not None, "A padded smoother only scores."
-        return AdditivePredictor(design=self.design, table=self.table, centre=self.centre)
+        return AdditivePredictor(design=self.design, table=self.table, centre=self.centre, select=self.select)
 
     def padded(self, rows: int) -> Self:
         return super().padded(rows).replace(design=None, table=None)
 
-    def prediction_variances(self, hat: ProjectedHat, new: Columns) -> Array:
-        assert self.design is not None
-        return super().prediction_variances(hat, self.design.matrix(new, self.X.dtype))
+    def parameters(self, hat: ProjectedHat) -> Parameters:
+        parameters, means = super().parameters(hat), masked(self.centre.origin + self.centre.offset, self.uncentred)
+        return {**parameters, "intercept": parameters["level"] - means @ parameters["coef"]}
+
+    def prediction_variances(self, hat: ProjectedHat, new: NewRows) -> Array:
+        return super().prediction_variances(hat, _rows(self.predictor().design, self.centre, new))
 
     def name_of(self, z_free: np.ndarray) -> str:
         column, layouts = self.strongest_column(z_free), self.predictor().design.layouts
@@ -96,6 +138,7 @@ def additive(
     terms: Term | Iterable[Term],
     *,
     weights: ArrayLike = None,
+    select: bool = False,
     family: Family | str = "gaussian",
     offset: ArrayLike = None,
 ) -> Smoother:
@@ -106,8 +149,9 @@ def additive(
 
     Args:
         data: a pandas or Polars frame, a dict of columns or a 2-D array. Dates count in seconds.
-        y, weights: as for `ols`.
-        terms: a list made with `spline`, `tensor`, `linear` and `factor`.
+        y, weights: as for `ols`. y may also be the name of a column.
+        terms: a list made with `spline`, `tensor`, `thin_plate`, `linear` and `factor`.
+        select: also penalise the straight lines in each smooth, with a λ after its own, so that it can vanish.
         family, offset: as for `ridge`.
 
     Returns:
@@ -120,6 +164,7 @@ def additive(
     8.0
     """
     listed, implied = _read_terms(terms)
+    y, select = column_named(data, y) if isinstance(y, str) else y, check_flag("select", select)
     likelihood = read_likelihood(y, weights, family, offset, data)
     table, observed = read_data(data, likelihood.y, weights, listed, implied)
     _check_memory(listed + implied, table, observed.response.y)
@@ -127,10 +172,10 @@ def additive(
     if (width := layouts[-1].stop) == 0:
         raise ValueError("terms holds only factors with one level, which leaves nothing to fit.")
     origins = {name: np.asarray(axis.origin, np.float64) for name, axis in table.axes.items()}
-    arrays = for_matrix_of(len(table.rows) * width, (table.rows, origins, observed.weights.values))
-    design, X = prepare(_built, *arrays, layouts=layouts)
+    design = learn_design(layouts, table.rows, origins, observed.weights.values)
+    X = prepare(_built, *for_matrix_of(len(table.rows) * width, (design, table.rows)), dtype=observed.dtype)
 
-    named = design.penalties(table.levels)
+    named = design.penalties(table.levels, select)
     penalties = [penalty for _, penalty in named]
     blocks, shape = read_penalties(penalties, width, None) if penalties else ((), None)
     analysed = analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1))
@@ -148,7 +193,11 @@ def additive(
             names=None,
         )
         smoother = factorised(regression)
-        return smoother.replace(model=Additive(**vars(smoother.model), design=design, table=table))
+        return smoother.replace(
+            model=Additive(
+                **vars(smoother.model), design=design, table=table, uncentred=_uncentred(design), select=select
+            )
+        )
 
     return likelihood.model(observed, True, gaussian)
 
@@ -157,7 +206,7 @@ def _read_terms(terms: Term | Iterable[Term]) -> tuple[list[Term], list[Term]]:
     """The terms that the user listed, and the others that those imply."""
     listed = list(terms) if isinstance(terms, Iterable) else [terms]
     if not listed or not all(isinstance(term, Term) for term in listed):
-        raise TypeError(f"terms must be a list made with jaxloo.spline, tensor, linear and factor, but is {terms!r}.")
+        raise TypeError(f"terms must be a list made with jaxloo.spline, linear, factor and the like, but is {terms!r}.")
     names = [term.name for term in listed]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ValueError(f"terms lists {sorted(repeated)} more than once; keep one of each.")
@@ -181,7 +230,6 @@ def _check_memory(terms: Sequence[Term], table: Table, y: Numbers) -> None:
     check_memory(job, 2 * n * width + _SQUARE_COPIES * min(n, width) ** 2, np.float64, remedy, y)
 
 
-@numpy_or_jit("layouts")
-def _built(columns: Columns, origins: dict[str, Array], w: Array, layouts: tuple[Layout, ...]) -> tuple[Design, Array]:
-    design = learn_design(layouts, columns, origins, w)
-    return design, design.matrix(columns, w.dtype)
+@numpy_or_jit("dtype")
+def _built(design: Design, columns: Columns, dtype: np.dtype) -> Array:
+    return design.matrix(columns, dtype if is_numpy((design, columns)) else jax.dtypes.canonicalize_dtype(dtype))

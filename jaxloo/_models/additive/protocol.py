@@ -13,19 +13,31 @@ from jaxloo._core.types import PyTree
 from jaxloo._models.dense.penalties import Penalty
 
 Column: TypeAlias = str | int  # a name or a position
+Grouping: TypeAlias = Column | tuple[Column, ...]  # a factor, or several that are crossed
 Levels: TypeAlias = tuple[Hashable, ...]  # a factor's distinct values
+
+
+def read_columns(*columns: Column) -> tuple[Column, ...]:
+    for column in columns:
+        if not isinstance(column, str | int | np.integer):
+            raise TypeError(f"column must be one column's name or position, but is {column!r}.")
+    return tuple(int(column) if isinstance(column, np.integer) else column for column in columns)
+
+
+def parts_of(grouping: Grouping) -> tuple[Column, ...]:
+    return grouping if isinstance(grouping, tuple) else (grouping,)
 
 
 class Covariates(Tree):
     """Some rows of a term's columns, in the order of `Term.numeric` and `Term.categorical`."""
 
     numbers: tuple[Array, ...]  # measured from an origin near the data
-    codes: tuple[Array, ...]  # positions among the levels; −1 for a traced value that is none of them
+    codes: tuple[Array, ...]  # positions among the levels; their count for a new one, or −1 if that is not allowed
     counts: tuple[int, ...] = static()  # of the levels
     dtype: np.dtype = static()
 
     def indicators(self, factor: int = 0) -> Array:
-        """(rows, levels): 1 under each row's level. A row with none is NaN."""
+        """(rows, levels): 1 under each row's level. A level that is not allowed gives NaN."""
         codes = self.codes[factor][:, None]
         matches = codes == np.arange(self.counts[factor], dtype=codes.dtype)[None]
         return namespace(codes).where(codes < 0, np.nan, matches.astype(self.dtype))
@@ -47,9 +59,10 @@ class Lines:
     """The unpenalised products of numeric columns that the model has so far. It is identifiable if each comes once."""
 
     def __init__(self) -> None:
-        self._held: set[tuple[frozenset[Column], tuple[Column, ...], int]] = set()
+        self._held: set[tuple[frozenset[Column], tuple[Grouping, ...], int]] = set()
+        self.factors: list[Grouping] = []  # those whose means are unpenalised
 
-    def claim(self, columns: Sequence[Column], by: tuple[Column, ...] = (), level: int = 0) -> bool:
+    def claim(self, columns: Sequence[Column], by: tuple[Grouping, ...] = (), level: int = 0) -> bool:
         """Take the product of these columns, within one level of `by` if any, and say whether it was new."""
         product = frozenset(columns)
         # The intercept and the factors hold the constants. The levels' lines add up to the common one, so beside
@@ -69,9 +82,25 @@ class Term(ABC):
     """
 
     numeric: tuple[Column, ...] = ()  # the columns that it reads as numbers or times
-    categorical: tuple[Column, ...] = ()  # and those that it reads as factors
+    categorical: tuple[Grouping, ...] = ()  # and those that it reads as factors
 
     needs_range: ClassVar[bool] = False  # whether a numeric column with one distinct value is an error
+    learns_on_host: ClassVar[bool] = False  # whether `learn` needs concrete columns, and gets them in NumPy
+    is_smooth: ClassVar[bool] = False  # whether it has a k, and `select` penalises what its penalties leave
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its coefficients are independent draws, one for each level, and zero for a level never seen."""
+        return False
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether its effect is reported with a mean of zero over the data."""
+        return not self.is_random
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return self.numeric + tuple(column for grouping in self.categorical for column in parts_of(grouping))
 
     @property
     @abstractmethod
@@ -93,6 +122,10 @@ class Term(ABC):
         """For each λ, its name and its penalty, whose columns are positions in the basis."""
         return []
 
+    def labels(self, levels: Sequence[Levels]) -> list[str]:
+        """A name for each column of the basis."""
+        return [f"{self.name}.{j}" for j in range(self.size(levels).width)]
+
     def kept(self, levels: Sequence[Levels], lines: Lines) -> Sequence[int]:
         """The basis's columns that the rest of the model does not span. Simpler terms are asked first."""
         return range(self.size(levels).width)
@@ -103,7 +136,7 @@ class Term(ABC):
         return ()
 
     @property
-    def listed_levels(self) -> Mapping[Column, Levels]:
+    def listed_levels(self) -> Mapping[Grouping, Levels]:
         """The levels that the user gave for its factors, in place of those in the data."""
         return {}
 

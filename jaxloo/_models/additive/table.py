@@ -28,12 +28,12 @@ from jaxloo._inputs import (
 from jaxloo._inputs.axis import Axis, read_covariate
 from jaxloo._inputs.float32 import check_not_flattened
 from jaxloo._inputs.frames import as_series
-from jaxloo._models.additive.protocol import Column, Levels, Term
+from jaxloo._models.additive.protocol import Column, Grouping, Levels, Term, parts_of
 
 RawColumns: TypeAlias = dict[Hashable, ArrayLike]
 
 
-def key(column: Column) -> str:
+def key(column: Grouping) -> str:
     """Names and positions alike, in a form that sorts."""
     return repr(column)
 
@@ -47,9 +47,9 @@ class Columns(Tree):
     def __len__(self) -> int:
         return len(jax.tree.leaves(self)[0])
 
-    def used_by(self, term: Term) -> "Columns":
-        numbers = {key(column): self.numbers[key(column)] for column in term.numeric}
-        return Columns(numbers=numbers, codes={key(column): self.codes[key(column)] for column in term.categorical})
+    def used_by(self, *terms: Term) -> "Columns":
+        numeric, categorical = ([key(column) for column in used] for used in _columns_used(terms))
+        return Columns(numbers={c: self.numbers[c] for c in numeric}, codes={c: self.codes[c] for c in categorical})
 
 
 class Table(Tree):
@@ -58,17 +58,18 @@ class Table(Tree):
     rows: Columns
     incomplete: Numbers | None  # as in `Data`
     axes: dict[str, Axis]
-    factors: tuple[tuple[Column, Levels], ...] = static()
+    factors: tuple[tuple[Grouping, Levels], ...] = static()
     names: Names = static()  # the frame's, if the data was one
 
     @property
-    def levels(self) -> dict[Column, Levels]:
+    def levels(self) -> dict[Grouping, Levels]:
         return dict(self.factors)
 
     def read(self, new: ArrayLike, terms: Sequence[Term]) -> Columns:
         """These terms' columns of new data, which may be just the values if they have one."""
         numeric, categorical = _columns_used(terms)
-        used, frame = list(dict.fromkeys(numeric + categorical)), as_frame(new)
+        used, frame = list(dict.fromkeys(column for term in terms for column in term.columns)), as_frame(new)
+        strict = _columns_used([term for term in terms if not term.is_random])[1]
         if len(used) == 1 and frame is None and not isinstance(new, Mapping) and np.ndim(new) == 1:
             raw: RawColumns = {used[0]: new}
         else:
@@ -80,8 +81,13 @@ class Table(Tree):
         raw = _select("new", raw, used)
         return Columns(
             numbers={key(c): self.axes[key(c)].measure(f"Column {c!r}", raw[c]) for c in numeric},
-            codes={key(c): _read_factor(c, raw[c], self.levels[c])[1] for c in categorical},  # type: ignore[misc]
+            codes={key(c): _read_factor(c, raw, self.levels[c], lenient=c not in strict)[1] for c in categorical},  # type: ignore[misc]
         )
+
+    def filled(self, columns: Columns, rows: int) -> Columns:
+        """With zeros for the columns that are absent."""
+        blank = jax.tree.map(lambda a: np.zeros(rows, a.dtype), self.rows)
+        return Columns(numbers=blank.numbers | columns.numbers, codes=blank.codes | columns.codes)
 
     def grid(self, column: Column, points: int) -> np.ndarray:
         """Even steps over a numeric column's range, in its own units."""
@@ -95,7 +101,7 @@ def read_data(
     """Check the terms' columns, y and the weights, and put them in one float type."""
     terms = listed + implied
     numeric, categorical = _columns_used(terms)
-    raw = _select("data", read_table("data", data), numeric + categorical)
+    raw = _select("data", read_table("data", data), [column for term in terms for column in term.columns])
     arguments = {**{f"column {c!r}": values for c, values in raw.items()}, "y": y, "weights": weights}
     check_aligned(arguments)
     given = read_response(y, weights, len(next(iter(raw.values()))))
@@ -104,8 +110,8 @@ def read_data(
     numbers = {key(c): read_covariate(f"Column {c!r}", raw[c], given.weights) for c in numeric}
     levels, codes = {c: own_levels for term in terms for c, own_levels in term.listed_levels.items()}, {}
     for c in categorical:
-        levels[c], codes[key(c)] = _read_factor(c, raw[c], levels.get(c), given.weights)
-    for c in _columns_used(implied)[1]:
+        levels[c], codes[key(c)] = _read_factor(c, raw, levels.get(c), given.weights)
+    for c in dict.fromkeys(column for term in implied for column in term.columns):
         _check_not_measured(c, raw[c], levels[c])
     for c in _columns_used([term for term in terms if term.needs_range])[0]:
         _check_range(c, numbers[key(c)].distances, given.weights)
@@ -127,7 +133,7 @@ def read_data(
     return table, observed
 
 
-def _columns_used(terms: Sequence[Term]) -> tuple[list[Column], list[Column]]:
+def _columns_used(terms: Sequence[Term]) -> tuple[list[Column], list[Grouping]]:
     """The numeric columns and the categorical ones, each once."""
     numeric = dict.fromkeys(column for term in terms for column in term.numeric)
     return list(numeric), list(dict.fromkeys(column for term in terms for column in term.categorical))
@@ -170,28 +176,48 @@ def _select(name: str, table: RawColumns, columns: Sequence[Hashable]) -> RawCol
 
 
 def _read_factor(
-    column: Column, values: ArrayLike, levels: Levels | None, weights: Numbers | None = None
+    grouping: Grouping, raw: RawColumns, levels: Levels | None, weights: Numbers | None = None, lenient: bool = False
 ) -> tuple[Levels, Numbers]:
-    """The levels, by default those in the data, and each value's position among them.
+    """The levels, by default those in the data, and each value's position among them, as `Covariates.codes` has it.
 
-    That is −1 for a value that is missing, where `read_labels` allows it, or is traced and not a level.
+    A value that is missing, where `read_labels` allows it, gets −1. If it is `lenient`, a new level is no error.
     """
-    if not is_concrete(values):
+    parts = [raw[column] for column in parts_of(grouping)]
+    if not is_concrete(parts):
         if levels is None:
             raise TypeError(
-                f"Column {column!r} is traced, so its levels are unknown; list factor({column!r}, levels=...)."
+                f"Column {grouping!r} is traced, so its levels are unknown; list factor({grouping!r}, levels=...)."
             )
-        matches = values[:, None] == jnp.asarray(levels, values.dtype)[None]
-        return levels, jnp.where(jnp.any(matches, axis=1), jnp.argmax(matches, axis=1), -1).astype(np.int32)
-    seen, codes = read_labels(f"Column {column!r}", values, len(values), weights)
+        known = np.reshape(levels, (len(levels), -1)).T
+        matches = jnp.stack(
+            [jnp.asarray(a)[:, None] == jnp.asarray(b, a.dtype)[None] for a, b in zip(parts, known, strict=True)]
+        ).all(axis=0)
+        other = len(levels) if lenient else -1
+        return levels, jnp.where(matches.any(axis=1), jnp.argmax(matches, axis=1), other).astype(np.int32)
+    seen, codes = _labels_of(grouping, parts, weights)
     if levels is None:
-        return tuple(seen.tolist()), codes
+        return seen, codes
     places = {level: i for i, level in enumerate(levels)}
-    if unseen := [level for level in seen.tolist() if level not in places]:
+    if not lenient and (unseen := [level for level in seen if level not in places]):
         raise ValueError(
-            f"Column {column!r} has levels that the model does not know: {unseen[:10]}. It knows {list(levels[:20])}."
+            f"Column {grouping!r} has levels that the model does not know: {unseen[:10]}. It knows {list(levels[:20])}."
         )
-    return levels, np.array([*(places[level] for level in seen.tolist()), -1], np.int32)[codes]
+    return levels, np.array([*(places.get(level, len(levels)) for level in seen), -1], np.int32)[codes]
+
+
+def _labels_of(grouping: Grouping, parts: list[ArrayLike], weights: Numbers | None) -> tuple[Levels, np.ndarray]:
+    """As `read_labels`. Those of crossed factors are tuples."""
+    read = [read_labels(f"Column {c!r}", a, len(a), weights) for c, a in zip(parts_of(grouping), parts, strict=True)]
+    labels, each = [seen.tolist() for seen, _ in read], np.column_stack([codes for _, codes in read])
+    if len(read) == 1:
+        return tuple(labels[0]), each[:, 0]
+    present, codes = (each >= 0).all(axis=1), np.full(len(each), -1, np.int32)
+    combinations, codes[present] = np.unique(each[present], axis=0, return_inverse=True)
+    return tuple(tuple(own[i] for own, i in zip(labels, row, strict=True)) for row in combinations), codes
+
+
+def column_named(data: ArrayLike, name: str) -> ArrayLike:
+    return _select("data", read_table("data", data), [name])[name]
 
 
 def _check_not_measured(column: Column, values: ArrayLike, levels: Levels) -> None:
@@ -201,8 +227,9 @@ def _check_not_measured(column: Column, values: ArrayLike, levels: Levels) -> No
     fractional = any(isinstance(level, Number) and cast(float, level) % 1 != 0 for level in levels)
     if fractional or len(levels) > max(len(values) / 2, 2):
         raise ValueError(
-            f"by={column!r} would fit a curve for each of {len(levels)} values of what looks like a measurement. "
-            f"For an interaction, use tensor. If they are the levels of a factor, list factor({column!r}) too."
+            f"by={column!r} would fit a term for each of {len(levels)} values of what looks like a measurement. "
+            f"For a varying coefficient use times=, and for an interaction, tensor. "
+            f"If they are the levels of a factor, list factor({column!r}) too."
         )
 
 

@@ -15,7 +15,7 @@ from jaxloo._models.series.constructors import smoothing_spline, whittaker
 from jaxloo._models.streaming import stream
 from jaxloo._scores.additive_fit import AdditiveFit, Partial
 from jaxloo._scores.criteria import df, gcv, hat_diag, loo, loo_error, loo_predictions, loo_residuals, reml
-from jaxloo._scores.fit import Fit
+from jaxloo._scores.fit import Fit, Interval
 from jaxloo._scores.fitting import fit
 from jaxloo._scores.folds import fold_cv
 from jaxloo._scores.influence import Influence, influence
@@ -23,6 +23,7 @@ from jaxloo._scores.paths import Path, one_standard_error, path
 from jaxloo._scores.probe_error import probe_error
 from jaxloo._scores.ranges import log_lam_range
 from jaxloo._scores.stream_loo import stream_loo
+from jaxloo._scores.summary import Summary
 from jaxloo._tuning.descent import History
 from jaxloo._tuning.jointly import TunedJointly, tune_jointly
 from jaxloo._tuning.result import Tuned
@@ -33,10 +34,12 @@ __all__ = [
     "Fit",
     "History",
     "Influence",
+    "Interval",
     "Partial",
     "Path",
     "Penalty",
     "Smoother",
+    "Summary",
     "Tuned",
     "TunedJointly",
     "additive",

@@ -21,6 +21,7 @@ class Family(Tree):
     name: ClassVar[str]
     domain: ClassVar[str] = "finite"  # of y, as an error puts it
     has_scale: ClassVar[bool] = True  # whether its likelihood has an unknown one
+    is_gaussian: ClassVar[bool] = False
     has_unit_scale: ClassVar[bool] = False  # whether standard errors take it to be 1, and not Pearson's
     has_units: ClassVar[bool] = False  # whether η may be in y's units; if not, a change of 1 in it is large
 
@@ -66,6 +67,10 @@ class Family(Tree):
         xp = namespace(deviance)
         log_weights = xp.log(xp.where(weights.counted, weights.values, 1)).sum()
         return (contrasts * (1 + xp.log(2 * math.pi * deviance / contrasts)) - log_weights) / 2
+
+    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+        """−2·log likelihood, plus 2 for an estimated scale, from the counted rows. NaN if there is no closed form."""
+        return np.nan
 
     # For a family with classes, whose η has one coordinate fewer than users see.
 

@@ -90,6 +90,16 @@ class Solution(Tree):
         """Of the fit at the centre of X, then the coefficients."""
         raise AttributeError("This smoother has no covariance of coefficients; use .standard_error.")
 
+    def curvatures(self) -> Array:
+        """wc, (n,)."""
+        return self.weights.values
+
+    def goodness(self) -> tuple[Array, Array]:
+        """The deviance, and that of a constant beside any offset, each (targets,)."""
+        xp, w, y = self.xp, self.weights.values, self.response.y
+        errors = xp.where(self.weights.counted[:, None], self.residuals(), 0)
+        return w @ errors**2, w @ (y - (w @ y / self.weights.total)[None]) ** 2
+
     def column_df(self) -> Array:
         """Each coefficient's share of `df`."""
         raise AttributeError("This smoother has no coefficients.")

@@ -15,11 +15,28 @@ from typing import Any, NamedTuple, cast
 from jax import Array
 
 from jaxloo._contract.model import Model
-from jaxloo._contract.smoother import check_smoother
+from jaxloo._contract.smoother import Smoother, check_smoother
+from jaxloo._core.tree import Tree
 from jaxloo._core.types import ArrayLike, F, PyTree
 from jaxloo._scores.dispatch import Function
 
 Criterion = Callable[..., Array]
+
+
+class AtLambda(Tree):
+    """A smoother with its λ, which a function of the two takes in place of both."""
+
+    smoother: Smoother
+    log_lam: Array
+
+
+def takes_tuned(function: F) -> F:
+    @functools.wraps(function)
+    def wrapped(smoother: Model | AtLambda, *arguments: Any, **keywords: Any) -> Any:
+        both = (smoother.smoother, smoother.log_lam) if isinstance(smoother, AtLambda) else (smoother,)
+        return function(*both, *arguments, **keywords)
+
+    return cast(F, wrapped)
 
 
 class _Offer(NamedTuple):
@@ -70,6 +87,7 @@ def built_in(
     """
 
     def declare(function: F) -> F:
+        @takes_tuned
         @functools.wraps(function)
         def declared(smoother: Model, log_lam: ArrayLike = None, *options: Any, **keywords: Any) -> Array:
             check(smoother)

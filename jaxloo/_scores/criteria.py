@@ -195,7 +195,7 @@ def loo(smoother: Smoother, log_lam: ArrayLike = None, loss: Loss | None = None,
     Under a family it is the mean deviance Σw·d(y, η̃)/Σw, with η̃ as in `loo_predictions`.
 
     Args:
-        smoother: from a constructor such as `ridge`.
+        smoother: from a constructor such as `ridge`. A result of `tune` takes the place of this and `log_lam`.
         log_lam: the natural log of λ: one number, one for each penalty, or those for each target. `ols` takes none.
         loss: replaces the square. It maps residuals to losses, as `jnp.abs` and `optax.huber_loss` do.
             Under a family it replaces the deviance, and is given y − μ.

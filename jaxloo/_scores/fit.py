@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 import scipy.special
 from jax import Array
 
 from jaxloo._contract.family import Family
 from jaxloo._contract.model import Model, Solution
 from jaxloo._contract.predictor import Predictor
+from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import updated
 from jaxloo._core.precision import answer, is_untransformed, narrowed
@@ -19,10 +21,16 @@ from jaxloo._core.small import as_numpy
 from jaxloo._core.tree import Tree, is_concrete, namespace, static
 from jaxloo._core.types import ArrayLike, Numbers, PyTree, T
 from jaxloo._inputs import check_finite, read_numbers
+from jaxloo._inputs.arrays import on_host
 from jaxloo._inputs.options import check_share
 from jaxloo._linalg.student import two_sided_quantile
-from jaxloo._scores.criteria import read_scale
-from jaxloo._scores.dispatch import Function, evaluate
+from jaxloo._models.glm.families import Gaussian
+from jaxloo._scores.criteria import loo, read_scale
+from jaxloo._scores.dispatch import Function, evaluate, only_target
+from jaxloo._scores.significance import coefficient_p_values
+from jaxloo._scores.summary import Summary, Table
+
+_MOST_COEFFICIENTS = 4000  # whose covariance a summary forms
 
 
 class Interval(NamedTuple):
@@ -123,11 +131,11 @@ class Fit(Tree):
     @property
     def covariance(self) -> Array:
         """Of the coefficients, any intercept first: scale·(XᵀWCX + ΣλS)⁻¹. Targets or classes add a last axis."""
-        return self.answer(_covariance, self.predictor.uncentring(), self.centred_covariance, self.scale)
+        return self.answer(uncentred, self.predictor.uncentring(), self.centred_covariance, self.scale)
 
     @kept
     def centred_covariance(self) -> Array:
-        return self.source.evaluate(_centred_covariance)
+        return self.source.evaluate(centred_covariance)
 
     def answer(self, function: Callable[..., T], *arrays: PyTree, **options: Hashable) -> T:
         """Call a function that is `numpy_or_jit`, by the rules of precision."""
@@ -188,6 +196,75 @@ class Fit(Tree):
         noise = self.scale if kind == "prediction" else None
         return self.answer(_interval, self.family, link, error, noise, rows, self.df, level=level)
 
+    def summary(self, target: int | None = None) -> Summary:
+        """Tables of the fit's statistics and coefficients, and for an additive model its terms and variance components.
+
+        Standard errors and p-values take λ as known. AIC counts `df` parameters.
+
+        Args:
+            target: which column of y, if it has several.
+        """
+        if not is_concrete(self):
+            raise TypeError("summary needs a concrete fit; call it outside jit, vmap and grad.")
+        model = self.source.model
+        if not model.one_target:
+            if target is None or not 0 <= target < model.response.y.shape[1]:
+                raise ValueError(f"target must say which of y's {model.response.y.shape[1]} columns to summarise.")
+            return self._only(target).summary()
+        fit = jax.tree.map(on_host, self)
+        return Summary(getattr(self.family, "name", "Gaussian"), fit._statistics(), *fit._tables())
+
+    def _only(self, target: int) -> Self:
+        model, log_lam = self.source.model, self.source.log_lam
+        own = {
+            name: getattr(self, name)
+            for name in ("fitted", "residuals", "scale", "family", "family_link", "parameters")
+        }
+        log_lam = log_lam[target] if np.ndim(log_lam) > len(model.penalty_shape or ()) else log_lam  # type: ignore[index]
+        return self.replace(
+            **jax.tree.map(lambda a: on_host(a)[..., target], own),
+            df=on_host(self.df)[target] if self.df.ndim else self.df,
+            source=source_of(only_target(model, target), log_lam),
+            one_target=True,
+        )
+
+    def _statistics(self) -> dict[str, float]:
+        model, df = self.source.model, float(self.df)
+        statistics = {"rows": float(model.weights.count), "df": df}
+        if self.fitted is not None:
+            deviance, null = (float(a[0]) for a in self.source.evaluate(_goodness))
+            counted, w = model.weights.counted, model.weights.values
+            with np.errstate(divide="ignore"):
+                aic = (self.family or Gaussian()).aic(model.response.y[counted, 0], w[counted], deviance) + 2 * df
+            statistics |= {"deviance explained": 1 - deviance / null if null else np.nan, "AIC": aic}
+            statistics |= {"LOO": float(loo(model, self.source.log_lam))} if isinstance(model, Smoother) else {}
+        return {**statistics, "scale": float(self.scale)}
+
+    @property
+    def _residual_dof(self) -> float:
+        known = self.family is not None and self.family.has_unit_scale
+        return np.inf if known else float(self.source.model.weights.count - self.df)
+
+    def _coefficient_table(self, names: Sequence[Hashable], coef: np.ndarray, variances: np.ndarray) -> Table:
+        if self.family is not None and self.family.has_classes:
+            names = [f"{name} [{label}]" for name in names for label in self.family.classes]  # type: ignore[attr-defined]
+        coef, errors = coef.ravel(), np.sqrt(np.maximum(variances, 0)).ravel()
+        with np.errstate(all="ignore"):
+            rows = np.column_stack([coef, errors, coefficient_p_values(coef / errors, self._residual_dof)])
+        return Table("coefficient", ("estimate", "standard error", "p-value"), dict(zip(names, rows, strict=True)))
+
+    def _tables(self) -> tuple[Table, Table, Table, tuple[str, ...]]:
+        """Of the coefficients, the terms and the variance components; and the hints."""
+        empty = Table("", (), {})
+        if self.predictor.uncentring() is None:
+            return empty, empty, empty, ()
+        names, coef = ["(intercept)", *self.named_coef], np.concatenate([self.intercept[None], self.coef])
+        if len(self.coef) > _MOST_COEFFICIENTS:
+            hint = f"With over {_MOST_COEFFICIENTS:,} coefficients, standard errors are left out; see .covariance."
+            return self._coefficient_table(names, coef, np.nan * coef), empty, empty, (hint,)
+        variances = np.asarray(self.covariance).diagonal().T
+        return self._coefficient_table(names[-len(variances) :], coef[-len(variances) :], variances), empty, empty, ()
+
     def __repr__(self) -> str:
         return f"<jaxloo fit: df {self.df}>"
 
@@ -209,12 +286,16 @@ def times_scale(unscaled: Array, scale: Array, rank: int) -> Array:
     return unscaled * by_target(scale, unscaled)
 
 
-def _centred_covariance(model: Model, solution: Solution, _: None) -> Array:
+def _goodness(model: Model, solution: Solution, _: None) -> tuple[Array, Array]:
+    return solution.goodness()
+
+
+def centred_covariance(model: Model, solution: Solution, _: None) -> Array:
     return solution.coefficient_covariance()
 
 
 @numpy_or_jit()
-def _covariance(centre: Array | None, centred: Array, scale: Array) -> Array:
+def uncentred(centre: Array | None, centred: Array, scale: Array) -> Array:
     centre, V, scale = narrowed((centre, centred, scale))
     if centre is not None and len(V) > len(centre):  # the intercept is the level less centre·β
         for _ in range(2):

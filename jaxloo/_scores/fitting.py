@@ -6,11 +6,13 @@ from jaxloo._core.tree import fetched, is_concrete
 from jaxloo._core.types import ArrayLike, PyTree
 from jaxloo._models.additive.model import AdditivePredictor
 from jaxloo._scores.additive_fit import AdditiveFit
+from jaxloo._scores.built_in import takes_tuned
 from jaxloo._scores.criteria import nan_in_rows
 from jaxloo._scores.dispatch import evaluate, own_rows, read_log_lam
 from jaxloo._scores.fit import Fit, source_of
 
 
+@takes_tuned
 def fit(smoother: Model, log_lam: ArrayLike = None) -> Fit:
     """Fit the model at one λ: ŷ = Hy, and all that predicting needs.
 

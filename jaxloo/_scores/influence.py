@@ -5,6 +5,7 @@ from jax import Array
 from jaxloo._contract.smoother import Hat, Smoother, check_smoother
 from jaxloo._core.tree import Tree
 from jaxloo._core.types import ArrayLike
+from jaxloo._scores.built_in import takes_tuned
 from jaxloo._scores.dispatch import evaluate, own_rows
 
 
@@ -30,10 +31,11 @@ class Influence(Tree):
     def dfbetas(self) -> Array:
         """The change in each coefficient over its standard error, (n, coefficients), intercept first."""
         if self.coefficient_changes is None:
-            raise AttributeError("dfbetas needs a model with a design matrix, and this smoother has none.")
+            raise AttributeError("dfbetas needs a design matrix with a column for every coefficient; this has none.")
         return self.coefficient_changes
 
 
+@takes_tuned
 def influence(smoother: Smoother, log_lam: ArrayLike = None) -> Influence:
     """How much each row moves the fit, in closed form.
 

@@ -10,12 +10,13 @@ from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import jit
 from jaxloo._core.precision import answer, narrowed
 from jaxloo._core.types import ArrayLike
-from jaxloo._scores.built_in import Criterion
+from jaxloo._scores.built_in import Criterion, takes_tuned
 from jaxloo._scores.criteria import default_criterion
 from jaxloo._scores.dispatch import read_log_lam, with_padding
 from jaxloo._scores.objective import Objective, read_objective
 
 
+@takes_tuned
 def probe_error(
     smoother: Smoother, log_lam: ArrayLike = None, criterion: Criterion | None = None, **keywords: Any
 ) -> Array:

@@ -6,14 +6,15 @@ import numpy as np
 from jax import Array
 
 from jaxloo._contract.model import Model, Solution
-from jaxloo._contract.smoother import Smoother
-from jaxloo._core.tree import Tree, fetched, is_numpy, namespace, static
+from jaxloo._core.tree import fetched, is_numpy, namespace, static
 from jaxloo._core.types import ArrayLike, PyTree
+from jaxloo._scores.built_in import AtLambda
 from jaxloo._scores.criteria import df_at
 from jaxloo._scores.fit import Fit, Interval, kept
 from jaxloo._scores.fitting import fit
 from jaxloo._scores.objective import BuiltIn, Objective
 from jaxloo._scores.ranges import Ranges
+from jaxloo._scores.summary import Summary
 from jaxloo._tuning.descent import Descent, History
 from jaxloo._tuning.implicit import at_optimum
 from jaxloo._tuning.summary import summarise
@@ -31,7 +32,7 @@ def _distrust(model: Model, solution: Solution, _: None) -> Array:
 _DISTRUST = BuiltIn(options=None, of_solution=_distrust, direct=False, is_likelihood=False)
 
 
-class Tuned(Tree):
+class Tuned(AtLambda):
     """The result of `tune`. It prints as a table.
 
     Attributes:
@@ -46,7 +47,6 @@ class Tuned(Tree):
         history: every step's `log_lam` and `score`, if they were asked for.
     """
 
-    log_lam: Array
     lam: Array
     score: Array
     df: Array
@@ -55,7 +55,6 @@ class Tuned(Tree):
     at_bound: Array
     at_floor: Array
     history: History | None
-    smoother: Smoother
     criterion_name: str = static()
 
     @kept
@@ -74,6 +73,10 @@ class Tuned(Tree):
     def interval(self, new: ArrayLike, *args: Any, **options: Any) -> Interval:
         """As `.fit.interval`."""
         return self.fit.interval(new, *args, **options)
+
+    def summary(self, target: int | None = None) -> Summary:
+        """As `.fit.summary`."""
+        return self.fit.summary(target)
 
     @property
     def scale(self) -> Array:

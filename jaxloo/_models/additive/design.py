@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     counts: tuple[int, ...]  # of its factors' levels
     kept: tuple[range, ...]  # the stretches of its basis that the model matrix holds
     start: int
+    apart: bool = False  # whether it is the large factor, which the matrix leaves out; it may hold a zero column
 
     @property
     def stop(self) -> int:
@@ -44,6 +45,8 @@ class Layout(NamedTuple):
         return Covariates(numbers=numbers, codes=codes, counts=self.counts, dtype=dtype)
 
     def matrix(self, learnt: PyTree, rows: Covariates) -> Array:
+        if self.apart:
+            return namespace(rows).zeros((len(rows.codes[0]), self.stop - self.start), rows.dtype)
         basis = self.term.basis(learnt, rows)
         return _joined([basis[:, stretch.start : stretch.stop] for stretch in self.kept] or [basis[:, :0]])
 
@@ -59,7 +62,7 @@ def levels_of(term: Term, levels: Mapping[Grouping, Levels]) -> list[Levels]:
     return [levels[column] for column in term.categorical]
 
 
-def lay_out(terms: Sequence[Term], levels: Mapping[Grouping, Levels]) -> tuple[Layout, ...]:
+def lay_out(terms: Sequence[Term], levels: Mapping[Grouping, Levels], apart: Term | None) -> tuple[Layout, ...]:
     def complexity(term: Term) -> tuple[int, int, int]:
         return (
             len(term.columns) - len(term.numeric),
@@ -69,10 +72,12 @@ def lay_out(terms: Sequence[Term], levels: Mapping[Grouping, Levels]) -> tuple[L
 
     lines = Lines()
     kept = {term: term.kept(levels_of(term, levels), lines) for term in sorted(terms, key=complexity)}
+    if apart is not None:
+        kept[apart] = range(not any(len(kept[term]) for term in terms if term != apart))  # a matrix needs a column
     layouts: list[Layout] = []
     for term in terms:
         counts, start = tuple(map(len, levels_of(term, levels))), layouts[-1].stop if layouts else 0
-        layouts.append(Layout(term, counts, _stretches(kept[term]), start))
+        layouts.append(Layout(term, counts, _stretches(kept[term]), start, term == apart))
     return tuple(layouts)
 
 
@@ -119,20 +124,38 @@ class Design(Tree):
             learnt = jax.tree.map(lambda a: on_host(a) if is_concrete(a) else a, run.learnt)
             yield from zip(run.layouts, unstacked(learnt, len(run.layouts)), strict=True)
 
-    def penalties(self, levels: Mapping[Grouping, Levels], select: bool) -> list[tuple[str, Penalty]]:
-        """Each λ's name and penalty."""
-        penalties = []
+    @property
+    def apart(self) -> Layout | None:
+        return next((layout for layout in self.layouts if layout.apart), None)
+
+    def level_entries(self, columns: Columns, dtype: np.dtype) -> tuple[Array, Array]:
+        """The large factor's code and value in each row. A level that is not allowed has the value NaN."""
+        layout, learnt = next(pair for pair in self.each_term() if pair[0].apart)
+        rows = layout.covariates(columns, dtype)
+        return rows.codes[0].clip(0), namespace(rows).where(
+            rows.codes[0] < 0, np.nan, layout.term.entries(learnt, rows)
+        )
+
+    def penalties(self, levels: Mapping[Grouping, Levels], select: bool) -> list[tuple[str, Penalty | None]]:
+        """Each λ's name and penalty, which is None for the large factor."""
+        penalties: list[tuple[str, Penalty | None]] = []
         for layout, learnt in self.each_term():
+            if layout.apart:
+                penalties.append((layout.term.name, None))
+                continue
             term, own = layout.term, levels_of(layout.term, levels)
             width = term.size(own).width
             named = [(name, layout.in_model(penalty, width)) for name, penalty in term.penalties(learnt, own)]
             penalties += named + (_on_null_spaces(named) if select and term.is_smooth else [])
         return penalties
 
-    def labels(self, levels: Mapping[Grouping, Levels]) -> tuple[str, ...]:
-        """Of the coefficients."""
-        each = [(layout.term.labels(levels_of(layout.term, levels)), layout.kept) for layout in self.layouts]
-        return tuple(labels[j] for labels, kept in each for j in itertools.chain(*kept))
+    def labels(self, levels: Mapping[Grouping, Levels], of_matrix: bool = False) -> tuple[str, ...]:
+        """Of the coefficients, or of the model matrix, which leaves out the large factor."""
+        labels = []
+        for layout in self.layouts:
+            own = layout.term.labels(levels_of(layout.term, levels))
+            labels += own if layout.apart and not of_matrix else [own[j] for j in itertools.chain(*layout.kept)]
+        return tuple(labels)
 
     def columns_of(self, chosen: Callable[[Term], bool]) -> np.ndarray:
         """A mask of the model matrix."""
@@ -163,7 +186,11 @@ def learn_design(layouts: Sequence[Layout], columns: Columns, origins: Mapping[s
         return _learnt(jax.tree.map(on_host, own), origins, counted, alike)
 
     def kind(layout: Layout) -> Hashable:
-        return layout if layout.term.learns_on_host else (layout.term.anonymous(), layout.counts, layout.kept)
+        return (
+            layout
+            if layout.term.learns_on_host
+            else (layout.term.anonymous(), layout.counts, layout.kept, layout.apart)
+        )
 
     return Design(runs=tuple(learn_run(tuple(alike)) for _, alike in itertools.groupby(layouts, kind)))
 

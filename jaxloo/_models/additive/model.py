@@ -12,14 +12,16 @@ from jaxloo._contract.family import Family
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
+from jaxloo._core.control import take
 from jaxloo._core.precision import narrowed
+from jaxloo._core.small import in_numpy_if_on_host
 from jaxloo._core.tree import fetched, is_concrete, is_numpy, namespace, static
-from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._core.types import ArrayLike, Numbers, PyTree
 from jaxloo._inputs import check_memory
 from jaxloo._inputs.frames import Names
 from jaxloo._inputs.options import check_flag
 from jaxloo._linalg.arithmetic import masked
-from jaxloo._models.additive.design import Design, for_matrix_of, lay_out, learn_design, levels_of
+from jaxloo._models.additive.design import Design, Layout, for_matrix_of, lay_out, learn_design, levels_of
 from jaxloo._models.additive.protocol import Term
 from jaxloo._models.additive.table import Columns, Table, column_named, read_data
 from jaxloo._models.dense.hat import Parameters, ProjectedHat
@@ -27,7 +29,10 @@ from jaxloo._models.dense.linear import Linear
 from jaxloo._models.dense.orthonormal import Centre
 from jaxloo._models.dense.penalties import Penalties, Penalty, analyse, owners_of, read_penalties
 from jaxloo._models.dense.stages import Regression, factorised
+from jaxloo._models.glm.levels import Levels, levels_for
 from jaxloo._models.glm.outcome import read_likelihood
+
+MANY_LEVELS = 200  # from here, eliminating a random effect is quicker than factorising its columns
 
 # Rough counts of the arrays that are held at once, for refusing a model that cannot fit in memory.
 _ROOT_COPIES = 12  # as large as the penalties' stacked roots, while those are analysed
@@ -37,6 +42,7 @@ _SQUARE_COPIES = 4  # as large as XᵀWX, while it is factorised
 class NewRows(NamedTuple):
     columns: Columns
     excluded: np.ndarray | None  # a mask of the model matrix
+    has_levels: Numbers | np.bool_ = np.True_  # false if the large factor is excluded
 
 
 class AdditivePredictor(Predictor):
@@ -64,7 +70,18 @@ class AdditivePredictor(Predictor):
         if len(dropped) == len(terms):
             raise ValueError("exclude lists every term, which leaves only .intercept.")
         columns = self.table.read(new, [term for term in terms if term not in dropped])
-        return NewRows(self.table.filled(columns, len(columns)), self.design.columns_of(dropped.__contains__))
+        has_levels = np.bool_(not any(layout.apart and layout.term in dropped for layout in self.design.layouts))
+        return NewRows(
+            self.table.filled(columns, len(columns)), self.design.columns_of(dropped.__contains__), has_levels
+        )
+
+    def columns_of(self, layout: Layout, learnt: PyTree, rows: Columns, dtype: np.dtype) -> Array:
+        """One term's, as its effect is reported."""
+        X = layout.matrix(learnt, layout.covariates(rows, dtype))
+        return jax.tree.map(lambda a: a[layout.span], self.centre)(X) if layout.term.is_centred else X
+
+    def level_entries(self, new: NewRows) -> tuple[Array, Array]:
+        return _level_entries(self.design, self.centre, new)
 
     def predict(self, parameters: Parameters, new: NewRows) -> Array:
         arrays = self.design, self.centre, parameters, new
@@ -78,7 +95,10 @@ class AdditivePredictor(Predictor):
         return masked(centre.origin + centre.offset, _uncentred(self.design))
 
     def coef(self, parameters: Parameters) -> Array:
-        return parameters["coef"]
+        if (apart := self.design.apart) is None:
+            return parameters["coef"]
+        coef, levels = parameters["coef"], parameters["levels"]
+        return namespace(coef).concatenate([coef[: apart.start], levels, coef[apart.stop :]])
 
     def coef_names(self) -> Names:
         return self.design.labels(self.table.levels)
@@ -102,7 +122,16 @@ def _rows(design: Design, centre: Centre, new: NewRows) -> Array:
 @numpy_or_jit()
 def _predict(design: Design, centre: Centre, parameters: Parameters, new: NewRows) -> Array:
     design, centre, parameters, new = narrowed((design, centre, parameters, new))
-    return centre(_rows(design, centre, new)) @ parameters["coef"] + parameters["level"][None]
+    link = centre(_rows(design, centre, new)) @ parameters["coef"] + parameters["level"][None]
+    if "levels" not in parameters:
+        return link
+    codes, values = _level_entries(design, centre, new)
+    return link + values * take(parameters["levels"], codes)
+
+
+def _level_entries(design: Design, centre: Centre, new: NewRows) -> tuple[Array, Array]:
+    codes, values = design.level_entries(new.columns, centre.origin.dtype)
+    return codes, masked(values, new.has_levels)
 
 
 class Additive(Linear):
@@ -167,8 +196,9 @@ def additive(
     y, select = column_named(data, y) if isinstance(y, str) else y, check_flag("select", select)
     likelihood = read_likelihood(y, weights, family, offset, data)
     table, observed = read_data(data, likelihood.y, weights, listed, implied)
-    _check_memory(listed + implied, table, observed.response.y)
-    layouts = lay_out(listed + implied, table.levels)
+    apart = _large_factor(listed, table) if observed.one_target and not likelihood.has_classes else None
+    _check_memory([term for term in listed + implied if term != apart], table, observed.response.y)
+    layouts = lay_out(listed + implied, table.levels, apart)
     if (width := layouts[-1].stop) == 0:
         raise ValueError("terms holds only factors with one level, which leaves nothing to fit.")
     origins = {name: np.asarray(axis.origin, np.float64) for name, axis in table.axes.items()}
@@ -176,7 +206,7 @@ def additive(
     X = prepare(_built, *for_matrix_of(len(table.rows) * width, (design, table.rows)), dtype=observed.dtype)
 
     named = design.penalties(table.levels, select)
-    penalties = [penalty for _, penalty in named]
+    penalties = [penalty for _, penalty in named if penalty is not None]
     blocks, shape = read_penalties(penalties, width, None) if penalties else ((), None)
     analysed = analyse(blocks, width) if blocks else Penalties(owners=owners_of(np.zeros(width, int), 1))
 
@@ -184,7 +214,7 @@ def additive(
         regression = Regression(
             **vars(data),
             penalty_shape=shape,
-            penalty_names=tuple(name for name, _ in named),
+            penalty_names=tuple(name for name, penalty in named if penalty is not None),
             X=X,
             penalties=analysed,
             blocks=() if is_concrete(blocks) else blocks,  # they are kept only for their derivatives
@@ -199,7 +229,20 @@ def additive(
             )
         )
 
-    return likelihood.model(observed, True, gaussian)
+    if design.apart is None:
+        return likelihood.model(observed, True, gaussian)
+    place = {"count": design.apart.counts[0], "position": [penalty for _, penalty in named].index(None)}
+    levels = prepare(_levels, *in_numpy_if_on_host((design, table.rows, observed.weights.values)), **place)
+    return likelihood.mixed_model(observed, gaussian, levels, design.apart.term.name)
+
+
+def _large_factor(terms: Sequence[Term], table: Table) -> Term | None:
+    counts = {term: len(table.levels[term.categorical[0]]) for term in terms if term.is_random}
+    return next((term for term in counts if counts[term] == max(*counts.values(), MANY_LEVELS)), None)
+
+
+def _levels(design: Design, columns: Columns, w: Array, count: int, position: int) -> Levels:
+    return levels_for(*design.level_entries(columns, w.dtype), w, count, position)
 
 
 def _read_terms(terms: Term | Iterable[Term]) -> tuple[list[Term], list[Term]]:
@@ -224,7 +267,7 @@ def _check_memory(terms: Sequence[Term], table: Table, y: Numbers) -> None:
     sizes, n = [term.size(levels_of(term, table.levels)) for term in terms], len(y)
     width, root_rows = sum(size.width for size in sizes), sum(size.width * size.penalties_per_column for size in sizes)
     job = f"A model of {n:,} rows and {width:,} coefficients"
-    remedy = "Lower k or the number of levels, or use matrix_free."
+    remedy = "Lower k, make the largest factor random, or use matrix_free."
     # The penalties are taken apart on the host, and a float32 model matrix is often factorised in float64.
     check_memory(job, (_ROOT_COPIES * root_rows + _SQUARE_COPIES * width) * width, np.float64, remedy)
     check_memory(job, 2 * n * width + _SQUARE_COPIES * min(n, width) ** 2, np.float64, remedy, y)

@@ -122,6 +122,10 @@ class Term(ABC):
         """For each λ, its name and its penalty, whose columns are positions in the basis."""
         return []
 
+    def entries(self, learnt: PyTree, rows: Covariates) -> Array:
+        """For a random term, the one entry in each row of its basis that is not zero."""
+        return namespace(rows).ones(len(rows.codes[0]), rows.dtype)
+
     def labels(self, levels: Sequence[Levels]) -> list[str]:
         """A name for each column of the basis."""
         return [f"{self.name}.{j}" for j in range(self.size(levels).width)]

@@ -95,6 +95,9 @@ class Slopes(ByLevel):
     def basis(self, learnt: Array, rows: Covariates) -> Array:
         return rows.indicators() * (rows.numbers[0][:, None] - learnt[None])
 
+    def entries(self, learnt: Array, rows: Covariates) -> Array:
+        return rows.numbers[0] - learnt[0]
+
     def kept(self, levels: Sequence[Levels], lines: Lines) -> Sequence[int]:
         return [j for j in range(len(levels[0])) if self.random or lines.claim(self.numeric, self.categorical, j)]
 

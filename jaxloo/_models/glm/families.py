@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import gammaln, xlogy
 
 from jaxloo._contract.family import Family
 from jaxloo._core.compiled import jit
@@ -23,6 +24,32 @@ from jaxloo._models.glm.special import log_or_zero, logistic_pair, softplus, sti
 
 _THETA_RANGE = (math.log(1e-4), math.log(1e10))  # from nearly all zeros, to Poisson's variance at counts of 1e9
 _SCALE_STEPS = 5  # of Newton's method for the gamma's scale, which starts within a factor of 2
+
+
+class Gaussian(Family):
+    """Only a model with a large factor is fitted this way. Others are linear smoothers, and have no family."""
+
+    name: ClassVar[str] = "Gaussian"
+    is_gaussian: ClassVar[bool] = True
+    has_units: ClassVar[bool] = True
+
+    def deviance(self, y: Array, eta: Array) -> Array:
+        return (y - eta) ** 2
+
+    def slopes(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        return eta - y, namespace(eta).ones_like(eta)
+
+    def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
+        return 0 * eta
+
+    def mean(self, link: Array) -> Array:
+        return link
+
+    def level(self, y: Array, shares: Array, offset: Array) -> Array:
+        return shares @ (y - offset)
+
+    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+        return len(y) * (1 + np.log(2 * np.pi * deviance / len(y))) - np.log(w).sum() + 2
 
 
 class Binomial(Family):
@@ -50,6 +77,10 @@ class Binomial(Family):
 
     def level(self, y: Array, shares: Array, offset: Array) -> Array:
         return namespace(y).log((shares @ y) / (shares @ (1 - y))) - shares @ offset
+
+    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+        choices = gammaln(w + 1) - gammaln(w * y + 1) - gammaln(w - w * y + 1)
+        return deviance - 2 * np.sum(choices + w * (xlogy(y, y) + xlogy(1 - y, 1 - y)))
 
 
 class Multinomial(Family):
@@ -126,6 +157,9 @@ class Multinomial(Family):
     def level(self, y: Array, shares: Array, offset: Array) -> Array:
         return self.contrasts.astype(y.dtype) @ namespace(y).log(shares @ self.observed(y)) - shares @ offset
 
+    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+        return deviance
+
 
 class LogLink(Family):
     domain: ClassVar[str] = "zero or more"
@@ -163,6 +197,9 @@ class Poisson(LogLink):
 
     def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
         return self.mean(eta) * q[:, 0]
+
+    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+        return deviance - 2 * w @ (xlogy(y, y) - y - gammaln(y + 1))
 
 
 class Gamma(LogLink):
@@ -212,6 +249,10 @@ class Gamma(LogLink):
         shift = shift - slope / stop_gradient(curvature)
         return super().minus_log_likelihood(y, weights, deviance, contrasts) + excess(shift, shapes)
 
+    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+        shape = w.sum() / deviance  # as in R
+        return shape * deviance + w @ (2 * np.log(y) + np.log(2 * np.pi / shape) + 2 * stirling_remainder(shape)) + 2
+
 
 class NegativeBinomial(LogLink):
     """The variance is μ + μ²/θ."""
@@ -253,9 +294,15 @@ class NegativeBinomial(LogLink):
         return (y - mean) ** 2 / (mean + mean**2 / self._theta)
 
     def minus_log_likelihood(self, y: Array, weights: Weights, deviance: Array, contrasts: Array) -> Array:
-        theta, y = self._theta, y[:, 0]
-        saturated = stirling_remainder(y + theta) - stirling_remainder(theta) - namespace(y).log1p(y / theta) / 2
-        return deviance / 2 - weights.values @ saturated
+        return deviance / 2 - weights.values @ self._over_poisson(y[:, 0])
+
+    def _over_poisson(self, y: Array) -> Array:
+        """Each row's saturated log likelihood, less that of Poisson's."""
+        theta = self._theta
+        return stirling_remainder(y + theta) - stirling_remainder(theta) - namespace(y).log1p(y / theta) / 2
+
+    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+        return Poisson().aic(y, w, deviance) - 2 * w @ self._over_poisson(y)
 
 
 def _log_mixture(p: Array, q: Array, t: Array) -> Array:

@@ -6,22 +6,27 @@ from jax import Array, lax
 from jaxloo._core.control import take
 from jaxloo._inputs.folds import Folds
 from jaxloo._linalg import lapack
-from jaxloo._linalg.factorisations import solve
+from jaxloo._linalg.factorisations import inverted, solve
 from jaxloo._linalg.tolerances import tolerance
 from jaxloo._models.dense.hat import ProjectedHat
 from jaxloo._models.glm import newton
-from jaxloo._models.glm.newton import Mode, Problem, applied
+from jaxloo._models.glm.levels import LevelProblem
+from jaxloo._models.glm.problem import Mode, Problem, applied
 from jaxloo._models.glm.span import joined
 
 
 def fold_shifts(
-    problem: Problem, mode: Mode, eta: Array, slopes: tuple[Array, Array], gaussian: ProjectedHat, folds: Folds
+    problem: Problem, mode: Mode, slopes: tuple[Array, Array], gaussian: ProjectedHat, folds: Folds
 ) -> tuple[Array, Array]:
     """How far each row's η moves when its fold is left out, (n, m), and the rows where that is undefined."""
-    (m, r), n, covariance = mode.v.shape, len(eta), problem.keep(mode.inverse)
+    (n, m), r, covariance = problem.offset.shape, problem.span.width, problem.keep(mode.inverse)
 
     def one_step(rows: Array) -> Array:
         span, (g, c), size = problem.span.on_rows(rows), (take(a, rows) for a in slopes), len(rows)
+        if isinstance(problem, LevelProblem):
+            gram = problem.gram(slopes[1].at[rows].set(0, mode="drop"))
+            pull = problem.coordinates(jnp.zeros_like(slopes[0]).at[rows].set(g, mode="drop"))
+            return take(problem.times(problem.z_of(problem.solve(gram, inverted(problem.jacobian(gram)), pull))), rows)
         if size >= r:
             jacobian = problem.jacobian(mode.gram - span.gram(c))
             return span.times(problem.keep(solve(jacobian, span.coordinates(g).reshape(-1, 1))).reshape(m, r))
@@ -33,16 +38,17 @@ def fold_shifts(
 
     def refit(rows: Array) -> Array:
         without = problem.replace(w=problem.w.at[rows].set(0, mode="drop"))
-        found = newton.solve(without, mode.v)
-        v = newton.with_derivatives(without, found.v + 0 * found.inverse.sum(), found.inverse)
-        return problem.span.on_rows(rows).times(problem.keep(v) - mode.z)
+        v = newton.with_derivatives(without, newton.solve(without, mode.v))
+        return take(problem.times(problem.z_of(v) - mode.z), rows)
 
     def fold(rows: Array) -> tuple[Array, Array]:
         undefined = _loses_rank(gaussian, rows)
         return (refit if folds.exact else one_step)(jnp.where(undefined, n, rows)), undefined
 
     least = min(stack.shape[1] for stack in folds.dropped)
-    return folds.each(fold, m * m * r * (1 + (n + m * r) // least if folds.exact else 1))
+    return folds.each(
+        fold, m * m * r * (1 + (n + m * r) // least if folds.exact or isinstance(problem, LevelProblem) else 1)
+    )
 
 
 def _loses_rank(gaussian: ProjectedHat, rows: Array) -> Array:

@@ -1,29 +1,32 @@
 """A model with a family: a dense smoother, whose basis and penalties serve another likelihood."""
 
+import dataclasses
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxloo._contract.costs import Costs
 from jaxloo._contract.family import Family
+from jaxloo._contract.model import RANGE_MARGIN
 from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import map_members, stop_gradient
 from jaxloo._core.precision import is_untransformed
 from jaxloo._core.small import as_numpy, padded_to
-from jaxloo._core.tree import fetched, is_concrete, is_numpy, namespace, shifted, static
+from jaxloo._core.tree import fetched, is_numpy, namespace, shifted, static
 from jaxloo._core.types import PyTree
-from jaxloo._linalg.factorisations import inverted
-from jaxloo._models.dense.first_order import FirstOrderHat, first_order_hat
+from jaxloo._models.dense.first_order import first_order_hat
 from jaxloo._models.dense.hat import ProjectedHat
 from jaxloo._models.dense.projected import Projected
-from jaxloo._models.glm.newton import Mode, Problem, solve, solve_from
-from jaxloo._models.glm.solution import Anchor, FamilyHat, ProbedFamilyHat, WorkingHat
+from jaxloo._models.glm.levels import LevelProblem, Levels
+from jaxloo._models.glm.newton import solve, solve_from
+from jaxloo._models.glm.problem import Mode, Problem
+from jaxloo._models.glm.solution import Anchor, FamilyHat
 from jaxloo._models.glm.span import Span
+from jaxloo._models.glm.variants import LevelHat, ProbedFamilyHat, WorkingHat
 
 _PASSES_PER_STEP = 25  # products like G in a step of a search, with the time that their calls take
 _COLUMNS_PER_ROW = 60  # a family's own work on a row costs about as much as so many more columns
@@ -55,6 +58,7 @@ class Generalised(Smoother):
 
     base: Projected  # its weights are constant, and its response is the null model's working one
     active_free: Array  # 1 for each unpenalised column of the basis that is not zero
+    levels: Levels | None = None  # a large factor, whose λ the base lacks
     start: Start | None = None  # a fit from which to begin the others
     signs: Array | None = None  # (n, probes), if the leverages are estimated
     shares: Array | None = None  # as in `Probed`
@@ -69,8 +73,12 @@ class Generalised(Smoother):
         return jax.tree.map(lambda a: a[..., 0], self.response.summary)
 
     @property
-    def family(self) -> Family:
+    def likelihood(self) -> Family:
         return self.response.summary.family
+
+    @property
+    def family(self) -> Family | None:
+        return None if self.likelihood.is_gaussian else self.likelihood
 
     @property
     def solves_in_numpy(self) -> bool:
@@ -81,35 +89,47 @@ class Generalised(Smoother):
         return self.shares
 
     def probed(self, signs: Array) -> Self:
-        if self.family.has_classes:
+        if self.likelihood.has_classes:
             raise TypeError("hutchinson needs one η a row, and the multinomial family has several.")
         return self.replace(signs=signs, shares=np.ones(signs.shape[1], signs.dtype))
 
-    def _problem(self, log_lam: Array) -> tuple[ProjectedHat, Problem]:
-        hat = self.base.at(log_lam - self.outcome.log_unit)
-        return hat, self._problem_in(_prior(hat, self.active_free))
-
-    def unpenalised_problem(self) -> Problem:
-        """The fit at λ = ∞."""
-        active = self.active_free
-        model = self if self.family.free_range is None else self.with_free_parameters().fixed_at(0 * active[:1])
-        return model._problem_in(
-            _Prior(Span(parts=(self.base.basis.free,)), active, namespace(active).diag(1 - active))
-        )
-
-    def _problem_in(self, prior: "_Prior") -> Problem:
-        xp, outcome, (y, offset) = namespace(prior), self.outcome, (self.response.y, self.response.offset)
+    def _rows(self) -> Problem:
+        """All of the problem that does not depend on λ."""
+        xp, outcome, (y, offset) = namespace(self.response), self.outcome, (self.response.y, self.response.offset)
         level = xp.broadcast_to(outcome.level[None], (len(y), len(outcome.level)))
         if offset is not None:
             level = level + offset.reshape(len(y), -1) @ outcome.family.contrasts.T.astype(y.dtype)
         return Problem(
-            **prior._asdict(),
             family=outcome.family,
             y=xp.where(self.weights.counted[:, None], y, y[self.weights.values.argmax()][None]),
             w=self.weights.values * xp.exp(-outcome.log_unit),
             offset=level,
             spread=outcome.spread,
         )
+
+    def _problem(self, log_lam: Array) -> tuple[ProjectedHat, Problem]:
+        hat = self.base.at(self._of_base(log_lam))
+        problem = self._rows().shrunk_by(hat, self.active_free)
+        if self.levels is not None:
+            problem = LevelProblem(**vars(problem), levels=self.levels).with_penalty(self._of_levels(log_lam))
+        return hat, problem
+
+    def _relative(self, log_lam: Array) -> Array:
+        log_unit = self.response.summary.log_unit
+        return log_lam - (fetched(log_unit) if is_numpy(log_lam) else log_unit)
+
+    def _of_base(self, log_lam: Array) -> Array:
+        return self._relative(log_lam if self.levels is None else self.levels.others(log_lam))
+
+    def _of_levels(self, log_lam: Array) -> Array:
+        assert self.levels is not None
+        return self._relative(log_lam)[self.levels.position]
+
+    def unpenalised_problem(self) -> Problem:
+        """The fit at λ = ∞."""
+        active, span = self.active_free, Span(parts=(self.base.basis.free,))
+        model = self.with_free_parameters().fixed_at(0 * active[:1])
+        return model._rows().replace(span=span, kept=active, removed=namespace(active).diag(1 - active))  # type: ignore[attr-defined]
 
     def _mode(self, problem: Problem, log_lam: Array) -> Mode:
         if self.start is None:
@@ -122,34 +142,46 @@ class Generalised(Smoother):
         mode = self._mode(problem, log_lam)
         if self.change is not None:
             hat = first_order_hat(hat, self.change, hat.weights, None)
-            problem, mode = _perturbed(problem, mode, hat)
+            problem, mode = problem.perturbed(mode, hat)
         fields = {"weights": self.weights, "response": self.response, "log_unit": self.outcome.log_unit}
-        exact = FamilyHat(**fields, gaussian=hat, problem=problem, mode=mode)
-        if self.signs is None or self.shares is None:
+        exact = (FamilyHat if self.levels is None else LevelHat)(**fields, gaussian=hat, problem=problem, mode=mode)
+        if self.signs is None or self.shares is None or self.levels is not None:  # whose leverages cost little
             return exact
         return ProbedFamilyHat(**vars(exact), signs=self.signs, shares=self.shares / self.shares.sum())
 
+    def _with_levels(self, ends: tuple[Array, Array], margin: float) -> tuple[Array, Array]:
+        if self.levels is None:
+            return ends
+        k, (least, most) = self.base.penalty_count, self.levels.log_sizes
+        return self.levels.among(ends[0][:k], least - margin), self.levels.among(ends[1][:k], most + margin)
+
     def log_lam_range(self) -> tuple[Array, Array]:
-        (low, high), summary = self.base.log_lam_range(), self.response.summary
+        (low, high), summary = self._with_levels(self.base.log_lam_range(), RANGE_MARGIN), self.response.summary
         least, most = summary.log_unit[None] + summary.log_spread
         return namespace(low).maximum(low + least.min(), self.log_lam_floor()), high + most.max()
 
     def log_lam_core(self) -> tuple[Array, Array]:
-        (low, high), log_unit = self.base.log_lam_core(), self.response.summary.log_unit
+        (low, high), log_unit = self._with_levels(self.base.log_lam_core(), 0), self.response.summary.log_unit
         return low + log_unit.min(), high + log_unit.max()
 
     def log_lam_floor(self) -> Array | float:
-        return self.base.log_lam_floor() + self.response.summary.log_unit.max()
+        floor = self.base.log_lam_floor() + self.response.summary.log_unit.max()
+        if self.levels is None or not floor.ndim:
+            return floor
+        return self.levels.among(floor[: self.base.penalty_count], floor[0] - np.inf)
 
     def log_lam_guess(self) -> Array:
-        return _guess(_where_it_solves(self.base)) + fetched(self.response.summary.log_unit).mean()
+        guess = fetched(_guess(_where_it_solves(self.base)))
+        if self.levels is not None:
+            guess = self.levels.among(guess[: self.base.penalty_count], fetched(self.levels.log_sizes).mean() / 2)
+        return guess + fetched(self.response.summary.log_unit).mean()
 
     def predictor(self) -> Predictor:
         return self.base.predictor()
 
     @property
     def costs(self) -> Costs:
-        n, size = len(self.response.y), self.family.dimension * self.base.basis.width
+        n, size = len(self.response.y), self.likelihood.dimension * self.base.basis.width
         return Costs(
             step=_PASSES_PER_STEP * self.response.y.size * size * (size + _COLUMNS_PER_ROW),
             footprint=self.base.costs.footprint + (n + 6 * size) * size,
@@ -160,7 +192,8 @@ class Generalised(Smoother):
 
     def padded(self, rows: int) -> Self:
         signs = None if self.signs is None else padded_to(self.signs, rows)
-        return self.with_rows(rows).replace(base=self.base.padded(rows), signs=signs, start=None)
+        levels = self.levels and self.levels.padded(rows)
+        return self.with_rows(rows).replace(base=self.base.padded(rows), levels=levels, signs=signs, start=None)
 
     def unpadded(self, parameters: PyTree) -> PyTree:
         return self.base.unpadded(parameters)
@@ -180,10 +213,6 @@ class Generalised(Smoother):
         start, base = _start(_where_it_solves(self), log_lam), self.base.taylor_model(self._of_base(log_lam))
         return self.replace(start=start, settled=True, base=base)
 
-    def _of_base(self, log_lam: Array) -> Array:
-        log_unit = self.response.summary.log_unit
-        return log_lam - (np.asarray(log_unit) if is_numpy(log_lam) and is_concrete(log_unit) else log_unit)
-
     def along_axes(self, log_lam: Array) -> Smoother:
         if not self.has_one_column:
             return self
@@ -196,9 +225,9 @@ class Generalised(Smoother):
         return self.along_axes(log_lam).replace(base=self.base.taylor_model(self._of_base(log_lam)))
 
     def with_free_parameters(self) -> Smoother:
-        if self.family.free_range is None:
+        if self.likelihood.free_range is None:
             return self
-        return WithShape(**{**vars(self), "penalty_shape": (self.penalty_count + 1,)})
+        return WithShape(**{**vars(self), "penalty_shape": (self.penalty_count + 1,)}, own_shape=self.penalty_shape)
 
     @property
     def holds_data_constant(self) -> bool:
@@ -217,8 +246,10 @@ class Working(Generalised):
 
     def at(self, log_lam: Array) -> WorkingHat:
         assert self.start is not None
-        hat = self.base.at(log_lam - self.outcome.log_unit)
-        problem = self.anchor.problem.replace(**_prior(hat, self.active_free)._asdict())
+        hat = self.base.at(self._of_base(log_lam))
+        problem = self.anchor.problem.shrunk_by(hat, self.active_free)
+        if isinstance(problem, LevelProblem):
+            problem = problem.with_penalty(self._of_levels(log_lam))
         fields = {"weights": self.weights, "response": self.response, "log_unit": self.outcome.log_unit}
         return WorkingHat(**fields, gaussian=hat, problem=problem, mode=self.start.mode, old=self.anchor)
 
@@ -226,11 +257,14 @@ class Working(Generalised):
 class WithShape(Generalised):
     """For a search, in which the log of the family's unknown parameter follows log λ."""
 
+    own_shape: tuple[int, ...] | None = static()  # of log λ
+
     def fixed_at(self, x: Array) -> Generalised:
-        summary, shape = self.response.summary, self.base.penalty_shape
+        summary, shape = self.response.summary, self.own_shape
         family = summary.family.at(namespace(x).broadcast_to(x[..., -1], summary.log_unit.shape))
         response = self.response.replace(summary=summary._replace(family=family))
-        return Generalised(**{**vars(self), "penalty_shape": shape, "response": response})
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Generalised)}  # type: ignore[arg-type]
+        return Generalised(**{**fields, "penalty_shape": shape, "response": response})
 
     def _problem(self, x: Array) -> tuple[ProjectedHat, Problem]:
         return self.fixed_at(x)._problem(x[:-1])
@@ -239,8 +273,8 @@ class WithShape(Generalised):
         return super()._of_base(x[:-1])
 
     def _extended(self, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        xp, k = namespace(ends), self.base.penalty_count
-        pairs = zip(ends, self.family.free_range or (), strict=True)
+        xp, k = namespace(ends), self.penalty_count - 1
+        pairs = zip(ends, self.likelihood.free_range or (), strict=True)
         low, high = (xp.concatenate([end[:k], xp.full(1, more, end.dtype)]) for end, more in pairs)
         return low, high
 
@@ -254,7 +288,7 @@ class WithShape(Generalised):
         return namespace(floor := super().log_lam_floor()).min(floor)
 
     def log_lam_guess(self) -> Array:
-        guess = super().log_lam_guess()[: self.base.penalty_count]
+        guess = super().log_lam_guess()[: self.penalty_count - 1]
         return namespace(guess).pad(guess, (0, 1))
 
     def along_axes(self, log_lam: Array) -> Smoother:
@@ -295,44 +329,3 @@ def _guess(base: Projected) -> Array:
     scores = map_members(gcv, points)
     # What the fit explains, it takes from the curvature.
     return points[xp.nanargmin(scores)] + xp.log(xp.maximum(xp.nanmin(scores) / scores[-1], _LEAST_UNEXPLAINED))
-
-
-class _Prior(NamedTuple):
-    span: Span
-    kept: Array
-    removed: Array
-
-
-def _prior(hat: ProjectedHat, active_free: Array) -> _Prior:
-    """B, H and N. A column that is zero gets an N of 1, so that J is regular."""
-    xp, basis, shrinkage = hat.xp, hat.basis, hat.shrinkage
-    q, active = (
-        basis.free.shape[1],
-        xp.concatenate([active_free, basis.active.astype(basis.free.dtype)]),
-    )
-    columns = active[:, None] if shrinkage.diagonal else xp.diag(active)
-    kept, removed = hat.kept(columns), xp.concatenate([0 * columns[:q], shrinkage.removed(columns[q:])])
-    span = Span(parts=(basis.free, basis.penalised))
-    if shrinkage.diagonal:
-        return _Prior(span, kept[:, 0], xp.diag(removed[:, 0] + (1 - active)))
-    return _Prior(span, kept, removed + xp.diag(1 - active))
-
-
-def _perturbed(problem: Problem, mode: Mode, hat: FirstOrderHat) -> tuple[Problem, Mode]:
-    """The same, after a change in the data has added YBᵀ + BYᵀ to BHBᵀ.
-
-    Y's part inside the span changes H. Its part U outside becomes more columns, which are zero but have derivatives.
-    """
-    span, r = problem.span, problem.span.width
-    inside = span.coordinates(hat.weights.values[:, None] * hat.Y)
-    identity, zero, change = jnp.eye(r, dtype=inside.dtype), jnp.zeros_like(inside), inside + inside.T
-    kept = problem.kept if problem.kept.ndim == 2 else jnp.diag(problem.kept)
-    problem = problem.replace(
-        span=Span(parts=(*span.parts, hat.Y - span.times(inside))),
-        kept=jnp.block([[kept + change, identity], [identity, zero]]),
-        removed=jnp.block([[problem.removed - change, -identity], [zero, identity]]),
-    )
-    m, more = len(mode.v), ((0, 0), (0, r))
-    gram = jnp.pad(mode.gram.reshape(m, r, m, r), 2 * more).reshape(2 * m * r, -1)
-    newton = inverted(stop_gradient(problem.jacobian(gram))) + 0 * mode.inverse.sum()
-    return problem, Mode(jnp.pad(mode.v, more), jnp.pad(mode.z, more), gram, newton)

@@ -1,31 +1,21 @@
-"""The penalised fit at one λ, by Newton's method in the basis of the Gaussian smoother.
+"""Newton's method for a `Problem`, and the derivatives of its solution."""
 
-That smoother keeps H of each coordinate and removes N = I − H, so its penalty is H⁻¹N. Writing the coordinates as
-z = Hv spares that inverse, and serves every λ from 0 to ∞, for tall or wide data and for kernels:
-
-    η = offset + Bz,     objective = Σw·d(y, η) + zᵀNv,
-    BᵀWg + Nv = 0,       with the Jacobian J = GH + N,     G = BᵀWCB.
-
-At a curvature of 1, J is the identity. So however collinear or badly scaled the data is, J is only as
-ill-conditioned as the curvatures are uneven.
-"""
-
+import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxloo._contract.family import Family
 from jaxloo._core.chunks import any_in_batch
 from jaxloo._core.closures import as_constant
 from jaxloo._core.control import cond, stop_gradient, while_loop
 from jaxloo._core.precision import eps, full_precision
-from jaxloo._core.tree import Tree, namespace, select
+from jaxloo._core.tree import is_numpy, namespace, select
 from jaxloo._linalg.factorisations import inverted
 from jaxloo._linalg.tolerances import tolerance
-from jaxloo._models.glm.span import Span
+from jaxloo._models.glm.problem import Mode, Problem
 
 _MOST_STEPS = 200  # on an exponential tail η moves by 1 in each, so this reaches any mean that a float can hold
 _SUFFICIENT_DECREASE = 1e-4  # Armijo's share of what the slope promises
@@ -35,66 +25,6 @@ _LEAST_DAMPING, _DAMPING_FACTOR = 1e-6, 100  # Levenberg's, for a Jacobian that 
 _COLUMNS_PER_PASS = 64  # a new G costs a pass over B for each so many of its columns
 _LARGE, _LARGE_GOAL = 10**6, 1e-8  # beyond so many numbers in B, this is how closely G must belong to the fit
 _MOST_ROUNDING = 1e-2  # in J⁻¹; with more, a small step is chance and not convergence
-
-
-class Mode(NamedTuple):
-    """The fit, and what Newton's method knew there."""
-
-    v: Array  # (m, r)
-    z: Array
-    gram: Array  # G
-    inverse: Array  # J⁻¹, or NaN if the method did not converge
-
-
-class Problem(Tree):
-    span: Span
-    kept: Array  # H, or its diagonal
-    removed: Array  # N
-    family: Family
-    y: Array  # (n, 1)
-    w: Array  # (n,), over the typical curvature
-    offset: Array  # (n, m)
-    spread: Array  # a typical change of η
-
-    def keep(self, columns: Array) -> Array:
-        """(I ⊗ H)·columns."""
-        blocks = columns.reshape(self.offset.shape[1], len(self.kept), -1)
-        kept = self.kept[None, :, None] * blocks if self.kept.ndim == 1 else self.kept[None] @ blocks
-        return kept.reshape(columns.shape)
-
-    def counted(self, eta: Array) -> Array:
-        """A row of weight zero may be so far out that its mean overflows."""
-        return namespace(eta).where(self.w[:, None] > 0, eta, 0)
-
-    def link(self, z: Array) -> Array:
-        return self.offset + self.span.times(z)
-
-    def deviance(self, eta: Array) -> Array:
-        return self.w @ self.family.deviance(self.y, self.counted(eta))[:, 0]
-
-    def slopes(self, eta: Array) -> tuple[Array, Array]:
-        """wg, (n, m), and wc, (n, m, m)."""
-        g, c = self.family.slopes(self.y, self.counted(eta))
-        return self.w[:, None] * g, self.w[:, None, None] * c.reshape(*g.shape, -1)
-
-    def penalty(self, v: Array, z: Array) -> Array:
-        return (z * (v @ self.removed.T)).sum()
-
-    def residual(self, g: Array, v: Array) -> Array:
-        return self.span.coordinates(g) + v @ self.removed.T
-
-    def jacobian(self, gram: Array) -> Array:
-        xp, m = namespace(gram), self.offset.shape[1]
-        return self.keep(gram).T + (self.removed if m == 1 else xp.kron(xp.eye(m, dtype=gram.dtype), self.removed))
-
-
-def applied(matrix: Array, v: Array) -> Array:
-    return (matrix @ v.ravel()).reshape(v.shape)
-
-
-def rounding(gram: Array, inverse: Array) -> Array:
-    """A bound on the relative error that G's rounding puts in J⁻¹."""
-    return eps(gram) * abs(inverse).max(initial=0) * abs(gram).max(initial=0)
 
 
 class _State(NamedTuple):
@@ -120,16 +50,15 @@ def solve_from(problem: Problem, near: Mode) -> Mode:
 def _continue(problem: Problem, near: Mode) -> Mode:
     """The old G gives the first step, and serves for as long as it converges fast."""
     first = inverted(problem.jacobian(near.gram))
-    target = applied(near.gram, near.z) - problem.span.coordinates(problem.slopes(problem.link(near.z))[0])
-    v = applied(first, target)
-    return _iterate(problem, v, near._replace(inverse=first))
+    target = problem.multiply(near.gram, near.z) - problem.coordinates(problem.slopes(problem.link(near.z))[0])
+    return _iterate(problem, problem.solve(near.gram, first, target), near._replace(inverse=first))
 
 
 def _iterate(problem: Problem, v: Array | None, near: Mode | None) -> Mode:
-    xp, dtype, (m, r) = namespace(problem), problem.y.dtype, (problem.offset.shape[1], problem.span.width)
-    zero, one, identity = xp.zeros((m, r), dtype), xp.ones((), dtype), xp.eye(m * r, dtype=dtype)
-    floor, passes = math.sqrt(tolerance(zero)), m * r // _COLUMNS_PER_PASS
-    goal = max(tolerance(zero), _LARGE_GOAL if len(problem.y) * m * r > _LARGE else 0)
+    xp, origin = namespace(problem), problem.origin()
+    one, unknowns = xp.ones((), problem.y.dtype), len(origin.inverse)
+    floor, passes = math.sqrt(tolerance(one)), unknowns // _COLUMNS_PER_PASS
+    goal = max(tolerance(one), _LARGE_GOAL if len(problem.y) * unknowns > _LARGE else 0)
 
     def relative(change: Array, eta: Array) -> Array:
         return abs(problem.counted(change)).max() / (abs(problem.counted(eta - problem.offset)).max() + problem.spread)
@@ -138,15 +67,15 @@ def _iterate(problem: Problem, v: Array | None, near: Mode | None) -> Mode:
         (v, z, *factors), eta, (g, c) = state.mode, state.eta, problem.slopes(state.eta)
 
         def factorised() -> list[Array]:
-            gram = problem.span.gram(c)
-            return [gram, inverted(problem.jacobian(gram + state.damping * identity))]
+            gram = problem.gram(c)
+            return [gram, inverted(problem.jacobian(gram, state.damping))]
 
         fresh = xp.asarray(True) if not passes else state.stale if xp is np else any_in_batch(state.stale)
         gram, newton = cond(fresh, factorised, lambda: factors) if passes else factorised()
         residual = problem.residual(g, v)
-        dv = -applied(newton, residual)
-        dz = problem.keep(dv)
-        change = problem.span.times(dz)
+        dv = -problem.solve(gram, newton, residual)
+        dz = problem.z_of(dv)
+        change = problem.times(dz)
         size, points = relative(change, eta), ((v, z, eta), (dv, dz, change))
         fraction = cond(size <= floor, lambda: one, lambda: _line_search(problem, *points, g, residual))
 
@@ -167,20 +96,19 @@ def _iterate(problem: Problem, v: Array | None, near: Mode | None) -> Mode:
             converged=fresh & settled & (state.damping == 0),
         )
 
-    no, mode, eta = xp.asarray(False), Mode(zero, zero, identity, identity), problem.offset
-    # At the null model the curvature is about 1, which makes J about the identity.
-    state = _State(mode, eta, np.inf * one, no, 0 * one, xp.asarray(0, np.int32), no)
+    no, eta = xp.asarray(False), problem.offset
+    state = _State(origin, eta, np.inf * one, no, 0 * one, xp.asarray(0, np.int32), no)
     if v is not None:
-        z = problem.keep(v)
-        warm = state._replace(mode=(near or mode)._replace(v=v, z=z), eta=problem.link(z))
+        z = problem.z_of(v)
+        warm = state._replace(mode=(near or origin)._replace(v=v, z=z), eta=problem.link(z))
         warm = warm._replace(stale=~no) if near is None else warm._replace(size=one)
         state = select(problem.deviance(warm.eta) + problem.penalty(v, z) <= problem.deviance(eta), warm, state)
 
     def going(state: _State) -> Array:
-        return ~state.converged & (state.steps < _MOST_STEPS) & (state.damping < 1 / eps(zero))
+        return ~state.converged & (state.steps < _MOST_STEPS) & (state.damping < 1 / eps(one))
 
     end = while_loop(going, step, state)
-    resolved = rounding(end.mode.gram, end.mode.inverse) < _MOST_ROUNDING
+    resolved = problem.rounding(end.mode.gram, end.mode.inverse) < _MOST_ROUNDING
     return end.mode._replace(inverse=xp.where(end.converged & resolved, end.mode.inverse, np.nan))
 
 
@@ -208,16 +136,22 @@ def _line_search(problem: Problem, point: Point, step: Point, g: Array, residual
     return while_loop(too_long, halved, xp.isfinite(slope).astype(start.dtype))
 
 
-def with_derivatives(problem: Problem, v: Array, newton: Array) -> Array:
-    """The solution `v`, whose derivatives of every order come from the equation that it solves. `newton` is J⁻¹."""
-    v, newton = stop_gradient((v, newton))
+def with_derivatives(problem: Problem, mode: Mode) -> Array:
+    """v, or NaN if it did not converge. Its derivatives of every order come from the equation that it solves."""
+    v = mode.v + 0 * mode.inverse.sum()
+    if is_numpy(v):
+        return v
+    constant, (v, _, gram, inverse) = stop_gradient((problem, mode._replace(v=v)))
 
     @full_precision
     def equation(v: Array) -> Array:
-        return problem.residual(problem.slopes(problem.link(problem.keep(v)))[0], v)
+        return problem.residual(problem.slopes(problem.link(problem.z_of(v)))[0], v)
 
-    def by_inverse(jacobian: Callable[[Array], Array], right: Array) -> Array:
-        forwards, backwards = (full_precision(lambda _, b, a=a: applied(a, b)) for a in (newton, newton.T))
-        return lax.custom_linear_solve(jacobian, right, forwards, backwards)
+    @full_precision
+    def forwards(_: object, right: Array) -> Array:
+        return constant.solve(gram, inverse, right)
 
-    return lax.custom_root(equation, v, lambda _, v: v, by_inverse)
+    def backwards(_: object, right: Array) -> Array:
+        return jax.linear_transpose(functools.partial(forwards, None), right)(right)[0]
+
+    return lax.custom_root(equation, v, lambda _, v: v, lambda J, b: lax.custom_linear_solve(J, b, forwards, backwards))

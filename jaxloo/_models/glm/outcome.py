@@ -23,7 +23,8 @@ from jaxloo._inputs.missing import GIVE_WEIGHT_ZERO
 from jaxloo._linalg.arithmetic import divide, masked
 from jaxloo._linalg.tolerances import tolerance
 from jaxloo._models.dense.projected import Projected
-from jaxloo._models.glm.families import read_family
+from jaxloo._models.glm.families import Gaussian, read_family
+from jaxloo._models.glm.levels import Levels
 from jaxloo._models.glm.model import Generalised, Outcome
 from jaxloo._models.glm.newton import solve
 
@@ -37,11 +38,22 @@ class Likelihood(NamedTuple):
     family: Family | None
     offset: Numbers | None
 
+    @property
+    def has_classes(self) -> bool:
+        return self.family is not None and self.family.has_classes
+
     def model(self, data: Data, intercept: bool, build: Callable[[Data], Smoother]) -> Smoother:
         """`build` makes the Gaussian smoother of some data."""
         if self.offset is not None:
             data = _with_offset(data, self.offset, self.family)
         return build(data) if self.family is None else _generalised(data, self.family, intercept, build)
+
+    def mixed_model(self, data: Data, build: Callable[[Data], Smoother], levels: Levels, name: str) -> Smoother:
+        """With a large factor of this name, beside an intercept."""
+        model = self._replace(family=self.family or Gaussian()).model(data, True, build)
+        names = list(model.penalty_names or ())
+        names.insert(levels.position, name)
+        return model.replace(levels=levels, penalty_shape=(len(names),), penalty_names=tuple(names))
 
 
 def read_likelihood(
@@ -99,7 +111,7 @@ def _generalised(data: Data, family: Family, intercept: bool, build: Callable[[D
         base=base,
         active_free=prepare(_not_zero, *in_numpy_if_on_host((base.basis.free, base.weights.values))),
     )
-    if is_concrete(model) and base.basis.free.shape[1] > intercept:
+    if is_concrete(model) and base.basis.free.shape[1] > intercept and not family.is_gaussian:
         _check_not_separated(model)
     return model
 

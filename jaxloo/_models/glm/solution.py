@@ -16,11 +16,14 @@ from jaxloo._core.tree import is_numpy
 from jaxloo._core.types import PyTree
 from jaxloo._inputs.folds import Folds
 from jaxloo._linalg.arithmetic import divide, masked, squares
-from jaxloo._linalg.factorisations import inverted, log_abs_det, solve
+from jaxloo._linalg.factorisations import inverted, solve
 from jaxloo._linalg.tolerances import RANK_ULPS
 from jaxloo._models.dense.hat import Parameters, ProjectedHat
+from jaxloo._models.glm import newton
 from jaxloo._models.glm.folds import fold_shifts
-from jaxloo._models.glm.newton import Mode, Problem, applied, rounding, with_derivatives
+from jaxloo._models.glm.levels import LevelProblem
+from jaxloo._models.glm.problem import Mode, Problem
+from jaxloo._models.glm.span import Span
 
 # One step sees only the rows that have curvature. It cannot tell how a refit would move the boundary among the others
 # once the mean curvature is below the first share of the null model's, and under the second share of the rows hold it.
@@ -42,12 +45,11 @@ class FamilyHat(Hat):
 
     @functools.cached_property
     def v(self) -> Array:
-        v = self.mode.v + 0 * self.mode.inverse.sum()  # NaN unless it converged
-        return v if is_numpy(v) else with_derivatives(self.problem, v, self.mode.inverse)
+        return newton.with_derivatives(self.problem, self.mode)
 
     @functools.cached_property
     def z(self) -> Array:
-        return self.problem.keep(self.v)
+        return self.problem.z_of(self.v)
 
     @functools.cached_property
     def eta(self) -> Array:
@@ -58,8 +60,8 @@ class FamilyHat(Hat):
         return self.problem.slopes(self.eta)
 
     @functools.cached_property
-    def gram(self) -> Array:
-        return self.mode.gram if is_numpy(self.v) else self.problem.span.gram(self.slopes[1])
+    def gram(self) -> PyTree:
+        return self.mode.gram if is_numpy(self.v) else self.problem.gram(self.slopes[1])
 
     @functools.cached_property
     def newton(self) -> Array:
@@ -73,7 +75,7 @@ class FamilyHat(Hat):
     @functools.cached_property
     def variances(self) -> Array:
         """q, (n, m, m)."""
-        return self.problem.span.variances(self.covariance)
+        return self.problem.variances(self.gram, self.covariance)
 
     # The fit.
 
@@ -91,17 +93,20 @@ class FamilyHat(Hat):
     def _parameters(self) -> Parameters:
         """The Gaussian smoother's, for the response whose fit is η."""
         level, pull = self.response.summary.level[:, 0], divide(self.slopes[0], self.gaussian.weights.values[:, None])
-        y = level[None] + self.problem.span.times(self.z) - pull
+        y = level[None] + self.problem.span.times(self.z[:, -self.problem.span.width :]) - pull
         return self.gaussian.parameters_for(y @ self.family.contrasts.astype(y.dtype))
 
     def parameters(self) -> PyTree:
         return jax.tree.map(self._by_target, self._parameters)
 
+    def predict_own_rows(self) -> Array:
+        return self.gaussian.model.predict_own_rows(self._parameters)
+
     def _in_every_row(self, eta: Array) -> Array:
         """As users see it. A row of weight zero may lie outside the span of the others."""
         if not self.weights.given:
             return self._shown(eta)
-        predicted = self.gaussian.model.predict_own_rows(self._parameters)
+        predicted = self.predict_own_rows()
         offset = 0 if self.response.offset is None else self.response.offset.reshape(predicted.shape)
         return self.xp.where(self.weights.counted[:, None], self._shown(eta), predicted + offset)
 
@@ -129,9 +134,7 @@ class FamilyHat(Hat):
         return (self.xp.exp(self.log_unit) * self.problem.deviance(self.eta))[None]
 
     def df(self) -> Array:
-        """tr ΣG, which is tr(I − J⁻¹N)."""
-        m, r = self.v.shape
-        return m * r - self.xp.einsum("aiaj,ji->", self.newton.reshape(m, r, m, r), self.problem.removed)
+        return self.problem.df(self.gram, self.newton)
 
     def residual_df(self) -> Array:
         return self.weights.count - self.df()
@@ -150,8 +153,8 @@ class FamilyHat(Hat):
     def _passed(self) -> Array:
         """J⁻¹G, summed over η's coordinates."""
         self._check_unperturbed()
-        m, r = self.v.shape
-        return self.xp.einsum("aiaj->ij", (self.newton @ self.gram).reshape(m, r, m, r))
+        m, r = len(self.v), self.problem.span.width
+        return self.xp.einsum("aiaj->ij", (self.newton @ self.problem.reduced(self.gram)).reshape(m, r, m, r))
 
     def _check_unperturbed(self) -> None:
         if self.problem.span.width != self.gaussian.basis.width:
@@ -166,8 +169,14 @@ class FamilyHat(Hat):
     def _posterior(self, gaussian: Array, quadratic_form: Callable[[Array], Array]) -> Array:
         """From the Gaussian smoother's, since Σ = H − HΘH with Θ = J⁻¹(G − I)."""
         self._check_unperturbed()
-        xp, (m, r), contrasts = self.xp, self.v.shape, self.family.contrasts.astype(self.v.dtype)
-        theta = (self.newton @ (self.gram - xp.eye(m * r, dtype=self.v.dtype))).reshape(m, r, m, r)
+        xp, (m, r), contrasts = (
+            self.xp,
+            (len(self.v), self.problem.span.width),
+            self.family.contrasts.astype(self.v.dtype),
+        )
+        theta = (self.newton @ (self.problem.reduced(self.gram) - xp.eye(m * r, dtype=self.v.dtype))).reshape(
+            m, r, m, r
+        )
         each = [
             (c @ c) * gaussian - quadratic_form(xp.einsum("a,aibj,b->ij", c, theta, c, optimize=True))
             for c in contrasts.T
@@ -188,18 +197,28 @@ class FamilyHat(Hat):
         t = self.xp.concatenate([parameters["level"][None], parameters["coef"]])[-len(gaussian) :]
         return self._posterior(gaussian, lambda theta: t @ (theta + theta.T) @ t.T / 2)
 
+    def curvatures(self) -> Array:
+        return self.xp.exp(self.log_unit) * self.slopes[1][:, 0, 0]
+
+    def goodness(self) -> tuple[Array, Array]:
+        xp, one = self.xp, self.xp.ones(1, self.v.dtype)
+        rows = {name: getattr(self.problem, name) for name in ("family", "y", "w", "offset", "spread")}
+        constant = Span(parts=(xp.full_like(self.problem.y, 1) / xp.sqrt(self.weights.total),))
+        null = Problem(**rows, span=constant, kept=one, removed=0 * one[None])
+        return self.rss(), (xp.exp(self.log_unit) * null.deviance(null.link(newton.solve(null).z)))[None]
+
     def distrust(self) -> Array:
         xp, w, each = self.xp, self.weights, self.xp.einsum("iaa->i", self.slopes[1]) / len(self.v)
         curvature = each.sum() / w.total
         holding = curvature * each.sum() / divide(each * each, w.values).sum()
         separated = xp.maximum(_SEPARATED / curvature - 1, 0) * xp.maximum(1 - holding / _FEW_ROWS, 0)
-        return separated**2 + xp.maximum(rounding(self.gram, self.newton) / _VISIBLE_ROUNDING - 1, 0) ** 2
+        return separated**2 + xp.maximum(self.problem.rounding(self.gram, self.newton) / _VISIBLE_ROUNDING - 1, 0) ** 2
 
     def log_det_jacobian(self) -> Array:
         # The basis's weights are constant, but the value is measured from log det XᵀWX of the unpenalised columns.
         hat = self.gaussian
         moved = (self.weights.values - hat.weights.values) @ squares(hat.basis.free, 1)
-        return log_abs_det(self.problem.jacobian(self.gram)) - len(self.v) * moved
+        return self.problem.log_det(self.gram) - len(self.v) * moved
 
     def reml(self) -> Array:
         xp, hat, m = self.xp, self.gaussian, len(self.v)
@@ -254,10 +273,12 @@ class FamilyHat(Hat):
 
     def fold_losses(self, folds: Folds, loss: Loss | None) -> tuple[Array, Array]:
         mode = Mode(self.v, self.z, self.gram, self.newton)
-        shifts, undefined = fold_shifts(self.problem, mode, self.eta, self.slopes, self.gaussian, folds)
+        shifts, undefined = fold_shifts(self.problem, mode, self.slopes, self.gaussian, folds)
         return self._losses(masked(shifts, ~undefined[:, None]), loss), undefined
 
     def deletion(self) -> Deletion:
+        if self.family.is_gaussian:
+            return super().deletion()
         if self.family.has_classes:
             raise TypeError("influence needs one η a row, and the multinomial family has several; use hat_diag.")
         xp, (g, c), q, unit = self.xp, self.slopes, self.variances[:, 0], self.xp.exp(self.log_unit)
@@ -267,7 +288,7 @@ class FamilyHat(Hat):
         )
         own = self.weights.values[:, None] * self._losses(0 * g, None) / self.scale()[None]
         studentized = xp.sign(pull) * xp.sqrt(own + pull**2 * q * self.complements()[:, None])
-        Z, changes = self.gaussian.coefficient_weights(), None
+        Z, changes = None if isinstance(self.problem, LevelProblem) else self.gaussian.coefficient_weights(), None
         if Z is not None:
             # Row i of Z becomes the coefficients' covariance with ηᵢ.
             span, excess = self.problem.span, c[:, 0] - self.gaussian.weights.values[:, None]
@@ -278,9 +299,9 @@ class FamilyHat(Hat):
     def anchor(self) -> "Anchor":
         xp, (g, c), m = self.xp, self.slopes, len(self.v)
         odds = self._without_own_row(xp.broadcast_to(xp.eye(m, dtype=g.dtype)[None], c.shape))
-        gradient, deviance = self.problem.span.coordinates(g), self.problem.deviance(self.eta)
+        gradient, deviance = self.problem.coordinates(g), self.problem.deviance(self.eta)
         problem, q = self.problem, self.variances
-        slope = problem.span.coordinates(
+        slope = problem.coordinates(
             problem.w[:, None] * problem.family.curvature_slope(problem.y, problem.counted(self.eta), q)
         )
         rows = problem.replace(span=None, kept=None, removed=None)
@@ -288,41 +309,6 @@ class FamilyHat(Hat):
 
     def on(self, response: Response) -> Self:
         raise TypeError("A model with a family is not linear in y, so it cannot be applied to another response.")
-
-
-class ProbedFamilyHat(FamilyHat):
-    """q is estimated, without dividing by the curvature. With Q = BΣBᵀ it has two parts: the diagonal of QCQ, which
-    is a mean of squares, and that of Q − QCQ, which is small unless the penalty is strong.
-    """
-
-    signs: Array  # (n, probes)
-    shares: Array
-
-    @functools.cached_property
-    def _estimates(self) -> tuple[Array, Array]:
-        """Of q and of 1 − h."""
-        xp, span, c, w = self.xp, self.problem.span, self.slopes[1][:, 0], self.weights.values[:, None]
-        root_c, root_w = (xp.sqrt(xp.where(a > 0, a, 1)) * (a > 0).astype(a.dtype) for a in (c, w))
-        from_noise = span.times(span.coordinates(root_c * self.signs) @ self.covariance)
-        smoothed = span.coordinates(root_w * self.signs) @ self.covariance
-        from_prior = span.times(smoothed - smoothed @ self.gram @ self.covariance)
-        rest = divide(from_prior * self.signs, root_w) @ self.shares
-        least = (self.signs - root_c * from_noise) ** 2 @ self.shares  # ((I − H)²)ᵢᵢ
-        return from_noise**2 @ self.shares + rest, xp.maximum(least + c[:, 0] * rest, least / 2)
-
-    @property
-    def variances(self) -> Array:  # type: ignore[override]
-        return self._estimates[0][:, None, None]
-
-    @property
-    def _undefined(self) -> Array:  # type: ignore[override]
-        return self.gaussian.basis.pinned & self.weights.counted
-
-    def complements(self) -> Array:
-        return self.xp.where(self._undefined, 0, self._estimates[1])
-
-    def fold_losses(self, folds: Folds, loss: Loss | None) -> tuple[Array, Array]:
-        raise TypeError("fold_cv and exact=True need an exact smoother, and this one estimates its leverages.")
 
 
 class Anchor(NamedTuple):
@@ -338,48 +324,3 @@ class Anchor(NamedTuple):
     distrust: Array
     gains: Array  # q(I − cq)⁻¹
     log_det_slope: Array  # in z, through the curvatures
-
-
-class WorkingHat(FamilyHat):
-    """A cheap likeness at another λ. It keeps the anchor's curvatures, which makes the deviance a quadratic, and it
-    moves every row's odds h/(1 − h) in step with their mean's. At the anchor, REML's gradient is right.
-    """
-
-    old: Anchor
-
-    @property
-    def gram(self) -> Array:  # type: ignore[override]
-        return self.mode.gram
-
-    @functools.cached_property
-    def newton(self) -> Array:
-        return inverted(self.problem.jacobian(self.gram))
-
-    @functools.cached_property
-    def v(self) -> Array:
-        return applied(self.newton, applied(self.gram, self.mode.z) - self.old.gradient)
-
-    @functools.cached_property
-    def slopes(self) -> tuple[Array, Array]:
-        anchor = self.old
-        return anchor.g + (anchor.c * (self.eta - anchor.eta)[:, None]).sum(axis=2), anchor.c
-
-    def rss(self) -> Array:
-        change = self.z - self.mode.z
-        growth = (change * (2 * self.old.gradient + applied(self.gram, change))).sum()
-        return (self.xp.exp(self.log_unit) * (self.old.deviance + growth))[None]
-
-    def log_det_jacobian(self) -> Array:
-        return log_abs_det(self.problem.jacobian(self.gram)) + (self.old.log_det_slope * (self.z - self.mode.z)).sum()
-
-    def distrust(self) -> Array:
-        return self.old.distrust
-
-    @property
-    def _undefined(self) -> Array:  # type: ignore[override]
-        return self.gaussian.basis.pinned & self.weights.counted
-
-    def loo_shifts(self) -> Array:
-        room = len(self.v) * self.weights.count
-        odds = self.df() / (room - self.df()) * (room - self.old.df) / self.old.df
-        return odds * (self.old.gains * self.slopes[0][:, None]).sum(axis=2)

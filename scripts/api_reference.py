@@ -19,7 +19,7 @@ SECTIONS = {
 }
 MODULES = {
     jaxloo.sklearn: "RidgeCV RidgeClassifierCV KernelRidgeCV AdditiveRegressor",
-    jaxloo.plot: "path surface convergence leverage partial",
+    jaxloo.plot: "terms partial curve residuals qq leverage path surface convergence",
 }
 
 

@@ -89,11 +89,6 @@ class Table(Tree):
         blank = jax.tree.map(lambda a: np.zeros(rows, a.dtype), self.rows)
         return Columns(numbers=blank.numbers | columns.numbers, codes=blank.codes | columns.codes)
 
-    def grid(self, column: Column, points: int) -> np.ndarray:
-        """Even steps over a numeric column's range, in its own units."""
-        x = np.asarray(self.rows.numbers[key(column)], float)
-        return self.axes[key(column)].values_at(np.linspace(x.min(), x.max(), points))
-
 
 def read_data(
     data: ArrayLike, y: ArrayLike, weights: ArrayLike, listed: list[Term], implied: list[Term]

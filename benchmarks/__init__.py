@@ -7,4 +7,5 @@ rows/          the rows, by topic
 data.py        their data
 floors.py      the least time that their arithmetic allows
 interfaces.py  a second command, which times every public function eagerly, under jit and under vmap
+one_step.py    a third, which measures how far a family's one-step LOO is from refitting
 """

@@ -11,16 +11,13 @@ import jaxloo.sklearn
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 SECTIONS = {
     "Smoothers": "ols ridge penalized Penalty kernel_ridge rbf matern smoothing_spline whittaker local_polynomial",
-    "Additive models": "additive spline tensor linear factor AdditiveFit Partial",
+    "Additive models": "additive spline tensor thin_plate linear factor AdditiveFit Partial",
     "Estimated leverages and large data": "hutchinson probe_error matrix_free stream stream_loo",
-    "Scores": "loo gcv reml fold_cv loo_error hat_diag df loo_residuals log_lam_range",
-    "Fits": "fit Fit influence Influence",
+    "Scores": "loo gcv reml fold_cv loo_error hat_diag df loo_residuals loo_predictions log_lam_range",
+    "Fits": "fit Fit Summary Interval jackknife_plus influence Influence",
     "Tuning": "path Path one_standard_error tune Tuned History tune_jointly TunedJointly Smoother",
 }
-MODULES = {
-    jaxloo.sklearn: "RidgeCV RidgeClassifierCV KernelRidgeCV AdditiveRegressor",
-    jaxloo.plot: "path surface convergence leverage partial",
-}
+MODULES = [jaxloo.families, jaxloo.sklearn, jaxloo.plot]
 
 
 def signature(item):
@@ -31,11 +28,15 @@ def signature(item):
 
 
 def markdown(item):
-    text = re.sub(r"^    ([\w, ]+):", r"- `\1`:", inspect.cleandoc(item.__doc__), flags=re.MULTILINE)
+    text, _, example = inspect.cleandoc(item.__doc__).partition(">>>")
+    example, _, references = example.partition("References:")
+    text += "References:" * bool(references) + references
+    text = re.sub(r"^(Returns|References):\n {4}", r"**\1:** ", text, flags=re.MULTILINE)
+    text = re.sub(r"^ {4}([\w, ]+):", r"- `\1`:", text, flags=re.MULTILINE)
     text = re.sub(
-        r"^(Args|Attributes):\n", lambda m: "" if m[1] == "Args" else "Attributes:\n\n", text, flags=re.MULTILINE
+        r"^ {4}", "", text.replace("Args:\n", "").replace("Attributes:\n", "Attributes:\n\n"), flags=re.MULTILINE
     )
-    return re.sub(r"^(>>>.*)", r"```pycon\n\1\n```", text.replace("\n        ", "\n  "), flags=re.MULTILINE | re.DOTALL)
+    return text.strip() + f"\n\n```pycon\n>>>{example.rstrip()}\n```" * bool(example)
 
 
 def entry(name, item):
@@ -47,10 +48,10 @@ def entry(name, item):
 
 
 def page():
-    assert sorted(" ".join(SECTIONS.values()).split()) == sorted(jaxloo.__all__)
+    assert sorted(["families", *" ".join(SECTIONS.values()).split()]) == sorted(jaxloo.__all__)
     parts = ["# API reference", "Made from the docstrings by `python scripts/api_reference.py`."]
     groups = [(title, jaxloo, names) for title, names in SECTIONS.items()]
-    for title, module, names in groups + [(f"`{m.__name__}`", m, names) for m, names in MODULES.items()]:
+    for title, module, names in groups + [(f"`{m.__name__}`", m, " ".join(m.__all__)) for m in MODULES]:
         parts += [f"## {title}", *(text for name in names.split() for text in entry(name, getattr(module, name)))]
     return "\n\n".join(parts) + "\n"
 

@@ -33,11 +33,23 @@ def solve(matrix: Array, right: Array) -> Array:
 def inverted(matrix: Array) -> Array:
     """Differentiable. A singular matrix gives no finite result."""
     if not is_numpy(matrix):
-        return solve(matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
+        return _inverted(matrix)
     try:
         return np.linalg.inv(matrix)  # type: ignore[return-value]
     except np.linalg.LinAlgError:
         return matrix * np.nan
+
+
+@jax.custom_jvp
+def _inverted(matrix: Array) -> Array:
+    return lapack.lu_solve(lapack.lu_factor(matrix), jnp.eye(len(matrix), dtype=matrix.dtype))
+
+
+@_inverted.defjvp
+@full_precision
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _inverted(*primals)
+    return inverse, -inverse @ tangents[0] @ inverse
 
 
 def log_abs_det(matrix: Array) -> Array:

@@ -30,10 +30,9 @@ def ols(X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, intercept: boo
     Returns:
         A smoother, for `loo`, `gcv`, `fit` and the other functions of one.
 
-    Example:
-        >>> import jaxloo as jl
-        >>> round(float(jl.loo(jl.ols([[-1.0], [0.0], [1.0]], [1.0, 0.0, 1.0]))), 3)
-        3.0
+    >>> import jaxloo as jl
+    >>> round(float(jl.loo(jl.ols([[-1.0], [0.0], [1.0]], [1.0, 0.0, 1.0]))), 3)
+    3.0
     """
     matrix, given, incomplete = inputs.read_design(X, y, weights)
     penalties = Penalties(owners=owners_of(np.zeros(matrix.shape[1], np.int32), 1))
@@ -66,11 +65,10 @@ def ridge(
     Returns:
         A smoother whose `log_lam` is a scalar, or with groups has shape (k,).
 
-    Example:
-        >>> import jaxloo as jl
-        >>> smoother = jl.ridge([[-1.0], [0.0], [1.0]], [0.0, 1.0, 3.0])
-        >>> round(float(jl.df(smoother, 0.0)), 3)  # 1 + 2/(2 + λ)
-        1.667
+    >>> import jaxloo as jl
+    >>> smoother = jl.ridge([[-1.0], [0.0], [1.0]], [0.0, 1.0, 3.0])
+    >>> round(float(jl.df(smoother, 0.0)), 3)  # 1 + 2/(2 + λ)
+    1.667
 
     References:
         Rifkin and Lippert, "Notes on Regularized Least Squares", MIT-CSAIL-TR-2007-025, for LOO at every λ from
@@ -111,12 +109,11 @@ def penalized(
     Returns:
         A smoother whose `log_lam` is a scalar for one matrix, and has shape (k,) for k of them.
 
-    Example:
-        >>> import jaxloo as jl
-        >>> X, y = [[-1.0, 1.0], [0.0, -2.0], [1.0, 1.0], [0.0, 0.0]], [0.0, 1.0, 3.0, 1.0]
-        >>> second_only = [[0.0, 0.0], [0.0, 1.0]]
-        >>> round(float(jl.df(jl.penalized(X, y, second_only), 0.0)), 3)  # 2 + 6/(6 + λ)
-        2.857
+    >>> import jaxloo as jl
+    >>> X, y = [[-1.0, 1.0], [0.0, -2.0], [1.0, 1.0], [0.0, 0.0]], [0.0, 1.0, 3.0, 1.0]
+    >>> second_only = [[0.0, 0.0], [0.0, 1.0]]
+    >>> round(float(jl.df(jl.penalized(X, y, second_only), 0.0)), 3)  # 2 + 6/(6 + λ)
+    2.857
     """
     intercept, likelihood = inputs.check_flag("intercept", intercept), read_likelihood(y, weights, family, offset, X)
     matrix, given, incomplete = inputs.read_design(X, likelihood.y, weights)

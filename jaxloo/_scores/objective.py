@@ -38,6 +38,7 @@ class Objective(Tree):
     """`log_lam` has shape (k,) or (targets, k) here, whatever the user's shape."""
 
     built_in: ClassVar[bool]  # whether it needs nothing but the solution at `log_lam`, and takes padded rows
+    is_likelihood: bool = static(default=True)  # whether it may compare the values of a family's parameter
 
     @abstractmethod
     def scored(self, smoother: Model, log_lam: Array, surrogate: Model) -> tuple[Array, Array | None]:
@@ -107,7 +108,6 @@ class BuiltIn(Objective):
     options: PyTree
     of_solution: Function = static()
     direct: bool = static()  # as for `Model.prepared`
-    is_likelihood: bool = static()
 
     built_in: ClassVar[bool] = True
 
@@ -159,7 +159,6 @@ class Custom(Objective):
     criterion: Criterion = static()
 
     built_in: ClassVar[bool] = False
-    is_likelihood: ClassVar[bool] = True  # as far as anyone can tell
 
     @property
     def keywords(self) -> Keywords:

@@ -23,6 +23,7 @@ class Memory:
 
     model: Model = dataclasses.field(compare=False)  # near the last point
     seen: dict[bytes, tuple[Array, Array | None]] = dataclasses.field(compare=False, default_factory=dict)
+    working: dict[bytes, MeanScore] = dataclasses.field(compare=False, default_factory=dict)  # the latest one
 
 
 class Continued(MeanScore):
@@ -40,8 +41,15 @@ class Continued(MeanScore):
                 seen[x.tobytes()] = jax.tree.map(lambda a: a[0], self.near(x).exact(x[None]))
         return stacked([seen[x.tobytes()] for x in points])
 
+    def working(self, x: Array) -> MeanScore | None:
+        if not (self.expensive and self.is_reml and len(x) > 1):
+            return None
+        if x.tobytes() not in self.memory.working and (rough := (near := self.near(x)).smoother.rough_model(x)):
+            self.memory.working = {x.tobytes(): near.replace(smoother=rough)}
+        return self.memory.working.get(x.tobytes())
+
     def scan_axes(self, x: Array, grids: Array) -> Array:
-        return self.near(x).scan_axes(x, grids)
+        return (self.working(x) or self.near(x)).scan_axes(x, grids)
 
     def derivatives(self, x: Array) -> Derivatives:
         if self.expensive and len(x) == 1:

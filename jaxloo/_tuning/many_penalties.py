@@ -98,7 +98,8 @@ def _best_common_level(search: Search, most_gambles: int) -> Array:
 def _other_minima(search: Search, best: Point, own_too: Array) -> _Minima:
     """For each penalty, the lowest minimum along its axis but for the point's own, and the score there or +inf."""
     xp, k = namespace(best), len(best.x)
-    count = min(search.surface.costs.scan_points, _AXIS_POINTS if k <= _MANY_AXES else _FEW_AXIS_POINTS)
+    few = k > _MANY_AXES or (search.surface.expensive and search.surface.costs.iterative)
+    count = min(search.surface.costs.scan_points, _FEW_AXIS_POINTS if few else _AXIS_POINTS)
     grids = across(search.box, np.linspace(0, 1, count)).T
     scores = search.surface.scan_axes(best.x, grids)
     elsewhere = abs(grids - best.x[:, None]) > grids[:, 1:2] - grids[:, :1]

@@ -61,6 +61,14 @@ class MeanScore(Surface):
         suits = self.costs.by_differences or ((self.expensive or self.in_numpy) and self.smoother.dtype == np.float64)
         return suits and self.smoother.penalty_count == 1
 
+    @property
+    def is_reml(self) -> bool:
+        return self.objective.built_in and self.objective.is_likelihood
+
+    def working(self, x: Array) -> "MeanScore | None":
+        """A far cheaper score with this one's value and gradient at x, if a whole descent should be made on that."""
+        return None
+
     def near(self, x: Array) -> "MeanScore":
         return self
 
@@ -109,9 +117,9 @@ class MeanScore(Surface):
 
     def derivatives(self, x: Array) -> Derivatives:
         if not self.by_differences:
-            suffices = self.objective.built_in and self.objective.is_likelihood
-            rough = self.smoother.rough_model(x) if suffices or self.expensive else None
-            surrogates = (rough, None) if rough and suffices else (self.smoother.taylor_model(x), rough)
+            rough = self.smoother.rough_model(x) if self.is_reml or self.expensive else None
+            rough = rough and rough.taylor_model(x)
+            surrogates = (rough, None) if rough and self.is_reml else (self.smoother.taylor_model(x), rough)
             exact = fetched(_derivatives(self.smoother, *surrogates, self.objective, x))
             return exact._replace(value=exact.value - self.offset)
         wide = self.in_numpy and x.dtype == np.float64

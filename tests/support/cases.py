@@ -4,7 +4,9 @@ To add a smoother, add a `Case` to `CASES`. It needs the inputs, a call that bui
 definition in plain NumPy, and a log λ. `pytest tests/models/test_conformance.py -k NAME` then runs its tests.
 """
 
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -111,6 +113,18 @@ def two_kernels(X):
     return K.__array_namespace__().stack([K, gram(X.T)])
 
 
+def the_manuals_smoother():
+    page, names = (Path(__file__).parents[2] / "docs" / "extending.md").read_text("utf-8"), {}
+    exec(example := re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert len(example.splitlines()) < 60
+
+    def refit(y, w, b, x):
+        shares = w / (1 + ((x[:, None] - x) / b) ** 2)
+        return shares @ y / shares.sum(axis=1, keepdims=True)
+
+    return Case({"x": X1}, lambda y, w, x: names["running_mean"](x, y, w), refit, -1.0)
+
+
 INSIDE = np.where((W == 0)[:, None], 0.0, TALL[:, :3])
 ORTHOGONAL = np.linalg.qr(np.sqrt(W)[:, None] * TALL)[0] / np.sqrt(np.where(W > 0, W, 1))[:, None]
 
@@ -153,6 +167,7 @@ CASES = {
     ),
     "local": local(X1, 2, -0.5, differentiated=("gcv",)),
     "local-2d": local(TALL[:, :2], 1, np.array([0.0, 0.5])),
+    "extended": the_manuals_smoother(),
     "additive": Case(
         {"X": INSIDE},
         lambda y, w, X: jl.additive(X, y, [jl.spline(0, k=6), jl.spline(1, k=6), jl.linear(2)], weights=w),

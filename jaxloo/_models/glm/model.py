@@ -137,15 +137,22 @@ class Generalised(Smoother):
         known = self.settled or (is_numpy((log_lam, self.start)) and np.array_equal(log_lam, self.start.log_lam))
         return self.start.mode if known else solve_from(problem, self.start.mode)
 
+    def _hat(self, gaussian: ProjectedHat, problem: Problem, mode: Mode) -> FamilyHat:
+        weights, response, log_unit = self.weights, self.response, self.outcome.log_unit
+        return FamilyHat(
+            weights=weights, response=response, gaussian=gaussian, problem=problem, mode=mode, log_unit=log_unit
+        )
+
     def at(self, log_lam: Array) -> FamilyHat:
         hat, problem = self._problem(log_lam)
         mode = self._mode(problem, log_lam)
         if self.change is not None:
             hat = first_order_hat(hat, self.change, hat.weights, None)
             problem, mode = problem.perturbed(mode, hat)
-        fields = {"weights": self.weights, "response": self.response, "log_unit": self.outcome.log_unit}
-        exact = (FamilyHat if self.levels is None else LevelHat)(**fields, gaussian=hat, problem=problem, mode=mode)
-        if self.signs is None or self.shares is None or self.levels is not None:  # whose leverages cost little
+        exact = self._hat(hat, problem, mode)
+        if isinstance(problem, LevelProblem):
+            return LevelHat(**vars(exact))  # whose leverages cost too little to estimate
+        if self.signs is None or self.shares is None:
             return exact
         return ProbedFamilyHat(**vars(exact), signs=self.signs, shares=self.shares / self.shares.sum())
 
@@ -220,9 +227,7 @@ class Generalised(Smoother):
         return Working(**{**vars(self), "start": start}, anchor=anchor)
 
     def rough_model(self, log_lam: Array) -> Smoother | None:
-        if not self.has_one_column:
-            return None
-        return self.along_axes(log_lam).replace(base=self.base.taylor_model(self._of_base(log_lam)))
+        return self.along_axes(log_lam) if self.has_one_column else None
 
     def with_free_parameters(self) -> Smoother:
         if self.likelihood.free_range is None:
@@ -250,8 +255,16 @@ class Working(Generalised):
         problem = self.anchor.problem.shrunk_by(hat, self.active_free)
         if isinstance(problem, LevelProblem):
             problem = problem.with_penalty(self._of_levels(log_lam))
-        fields = {"weights": self.weights, "response": self.response, "log_unit": self.outcome.log_unit}
-        return WorkingHat(**fields, gaussian=hat, problem=problem, mode=self.start.mode, old=self.anchor)
+        return WorkingHat(**vars(self._hat(hat, problem, self.start.mode)), old=self.anchor)
+
+    def taylor_model(self, log_lam: Array) -> Smoother:
+        return self.replace(base=self.base.taylor_model(self._of_base(log_lam)))
+
+    def along_axes(self, log_lam: Array) -> Smoother:
+        return self
+
+    def rough_model(self, log_lam: Array) -> None:
+        return None
 
 
 class WithShape(Generalised):

@@ -8,4 +8,4 @@ from jaxloo._plots.curve import curve
 from jaxloo._plots.partial import partial, terms
 from jaxloo._plots.scores import convergence, path, surface
 
-__all__ = ["convergence", "curve", "leverage", "partial", "path", "qq", "residuals", "surface", "terms"]
+__all__ = ["terms", "partial", "curve", "residuals", "qq", "leverage", "path", "surface", "convergence"]

@@ -13,7 +13,7 @@ X, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
 curves = [jl.spline(column, k=8) for column in X.columns.drop("sex")]
 smoother = jl.additive(X, y, [*curves, jl.factor("sex")])
 
-print(f"Tuning {len(curves)} penalties on {len(y)} patients; the first call compiles.\n")
+print(f"Tuning {len(curves)} penalties on {len(y)} patients.\n")
 each = jl.tune(smoother, jl.gcv)
 shared = jl.tune(smoother, lambda smoother, log_lam: jl.gcv(smoother, log_lam.mean()), init=0.0)
 one_log_lam = np.mean(shared.log_lam)
@@ -23,9 +23,7 @@ print(f"{'':24}{'df':>8}{'LOO':>10}{'GCV':>10}")
 for name, log_lam in [(f"one λ = {np.exp(one_log_lam):.3g}", one_log_lam), ("a λ for each curve", each.log_lam)]:
     print(f"{name:24}{jl.df(smoother, log_lam):8.2f}{jl.loo(smoother, log_lam):10.1f}{jl.gcv(smoother, log_lam):10.1f}")
 
-figure, fit = Figure(figsize=(10, 8), layout="constrained"), each.fit
-for curve, ax in zip(curves, figure.subplots(3, 3).flat, strict=True):
-    plot.partial(fit, curve, ax=ax)
+figure = plot.terms(each, columns=5, figure=Figure(figsize=(15, 6), layout="constrained"))
 figure.suptitle("Disease progression after a year: each measurement's effect, ± 2 standard errors")
 target = sys.argv[1] if len(sys.argv) > 1 else "demo.png"
 figure.savefig(target)

@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
-from jaxloo._plots.labels import space_ticks
-from jaxloo._scores.summary import printable
+from jaxloo._plots.labels import space_ticks, wrapped
 
 CURVE_POINTS = 200  # smooth to the eye at a figure's usual size
 CONTOURS = 13
@@ -25,8 +24,8 @@ _MOST_VECTOR_POINTS = 5000  # more are saved as an image, or a PDF would be slow
 def axes(ax: Axes | None, x: Hashable, y: Hashable) -> Axes:
     ax = pyplot.gca() if ax is None else ax
     # Column names are text, even with dollar signs in them.
-    ax.set_xlabel(printable(x), parse_math=False)
-    ax.set_ylabel(printable(y), parse_math=False)
+    ax.set_xlabel(wrapped(x), parse_math=False)
+    ax.set_ylabel(wrapped(y), parse_math=False)
     return ax
 
 

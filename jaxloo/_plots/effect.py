@@ -51,7 +51,7 @@ class Effect(NamedTuple):
         return self.table.axes[key(column)].values_at(distances)
 
     def levels(self) -> list[tuple[Level, np.ndarray]]:
-        """Each level that has data and is not ruled out, and its rows among those that count. No factor is one level."""
+        """Each level that has data and agrees with `held`, and its counted rows. With no factor there is one."""
         groupings, counted = self.term.categorical, self.sample.counted
         codes = np.zeros(np.count_nonzero(counted), int)
         for grouping in groupings:

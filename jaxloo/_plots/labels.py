@@ -1,6 +1,7 @@
 """Text that stays text, and finds room when it is drawn, whatever size the figure has by then."""
 
 import itertools
+import textwrap
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from matplotlib.ticker import Locator
 from jaxloo._scores.summary import printable
 
 _LONGEST = 28  # characters of a name; more would leave a panel no room for its data
+_WIDEST = 36  # characters in a line of a title or an axis's label, which then stays within a small panel
 _POINTS_PER_INCH = 72
 _LINE, _GAP = 1.1, 0.6  # in ems: a label's height, and the space between two that are side by side
 _MOST_AVOIDED = 5000  # points that a label keeps clear of; they mark out where the rest are
@@ -30,6 +32,10 @@ def short(name: Hashable) -> str:
     """On one line, with the middle cut from a long one, since names often share a start."""
     text, half = printable(name), _LONGEST // 2
     return text if len(text) <= _LONGEST else f"{text[:half]}…{text[1 - half :]}"
+
+
+def wrapped(name: Hashable) -> str:
+    return textwrap.fill(printable(name), _WIDEST)
 
 
 def listing(names: Iterable[Hashable]) -> str:

@@ -14,7 +14,7 @@ from jaxloo._inputs import check_count
 from jaxloo._models.additive.protocol import Column, Term
 from jaxloo._plots.canvas import BAND, CONTOURS, CURVE_POINTS, axes, cloud, distinct, draw_rug, drawable, finish
 from jaxloo._plots.effect import Effect, describe, effect_of
-from jaxloo._plots.labels import legend, short
+from jaxloo._plots.labels import legend, short, wrapped
 from jaxloo._plots.levels import draw_levels
 from jaxloo._plots.sample import sample_of
 from jaxloo._scores.additive_fit import AdditiveFit
@@ -38,8 +38,8 @@ def partial(
     """A term's partial effect ± 2 standard errors, on the scale of the link.
 
     It is a curve, one for each level of `by`, or a point for each level of a factor. A varying coefficient z·f(x) shows
-    f(x), and random slopes the slopes. Over 20 levels are sorted: against normal quantiles, if they are random. A smooth
-    of two columns is drawn as contours, without errors.
+    f(x), and random slopes the slopes. Over 20 levels are sorted: against normal quantiles, if they are random. A
+    smooth of two columns is drawn as contours, without errors.
 
     Args:
         fit: of an additive model, or a result of `tune` on one.
@@ -97,8 +97,8 @@ def terms(
         figure = pyplot.figure(figsize=(_PANEL[0] * columns, _PANEL[1] * rows), layout="constrained")
     for place, effect in enumerate(panels, 1):
         ax, own = figure.add_subplot(rows, columns, place), np.ravel(df[effect.term.name])
-        heading = f"{short(effect.term.name)}, df {own[sample.columns[0] if len(own) > 1 else 0]:.1f}"
-        _title(ax, heading, _draw(effect, rug, too_far, ax).get_title("left"))
+        heading = f"{effect.term.name}, df {own[sample.columns[0] if len(own) > 1 else 0]:.1f}"
+        _title(ax, heading, *_draw(effect, rug, too_far, ax).get_title("left").splitlines())
     return figure
 
 
@@ -113,7 +113,7 @@ def _panels(effect: Effect) -> list[Effect]:
 
 
 def _title(ax: Axes, *lines: str) -> None:
-    ax.set_title("\n".join(filter(None, lines)), loc="left", fontsize="medium", parse_math=False)
+    ax.set_title("\n".join(map(wrapped, lines)), loc="left", fontsize="medium", parse_math=False)
 
 
 def _draw(effect: Effect, rug: bool, too_far: float, ax: Axes | None) -> Axes:

@@ -73,7 +73,7 @@ def path(
 
     Args:
         smoother, log_lams, criterion, keywords: as for `jaxloo.path`. The default is LOO over `log_lam_range`.
-            For a result of `tune` it is the LOO, GCV or REML that was tuned, with all λ scaled together about their best.
+            For a result of `tune` it is the LOO, GCV or REML that was tuned, with all λ moved about their best.
         ax: where to draw.
 
     Returns:

@@ -19,6 +19,7 @@ from jaxloo._scores.fit import Fit
 from jaxloo._scores.fitting import fit
 from jaxloo._scores.folds import fold_cv
 from jaxloo._scores.influence import Influence, influence
+from jaxloo._scores.jackknife import jackknife_plus
 from jaxloo._scores.paths import Path, one_standard_error, path
 from jaxloo._scores.probe_error import probe_error
 from jaxloo._scores.ranges import log_lam_range
@@ -49,6 +50,7 @@ __all__ = [
     "hat_diag",
     "hutchinson",
     "influence",
+    "jackknife_plus",
     "kernel_ridge",
     "linear",
     "local_polynomial",

@@ -180,6 +180,20 @@ class Model(Data):
         """None for the Gaussian. With a family each target has its own leverages, so `at` sees one at a time."""
         return None
 
+    @property
+    def separates_targets(self) -> bool:
+        """Whether each target has a fit of its own even if they share λ."""
+        return self.family is not None
+
+    def with_target(self, response: Response) -> "Model":
+        """The model of one target, given its column of the response."""
+        return self.replace(response=response, one_target=True)
+
+    @property
+    def row_counts(self) -> Array:
+        """The rows of positive weight: one number, or one for each target if they have weights of their own."""
+        return self.weights.count
+
     def with_free_parameters(self) -> "Model":
         """For a search, a model whose log λ goes on with the parameters that its family leaves unknown."""
         return self

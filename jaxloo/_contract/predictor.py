@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxloo._core.compiled import jit
-from jaxloo._core.precision import narrowed
-from jaxloo._core.small import as_small
+from jaxloo._core.precision import is_untransformed, narrowed
+from jaxloo._core.rows import map_blocks
+from jaxloo._core.small import as_small, padded_to, rounded_up
 from jaxloo._core.tree import Tree, static
-from jaxloo._core.types import ArrayLike, PyTree
+from jaxloo._core.types import ArrayLike, Numbers, PyTree, T
 from jaxloo._inputs.frames import Names
 
 
@@ -38,7 +39,11 @@ class Predictor(Tree):
 
     def variances(self, evaluate: Callable[..., PyTree], new: ArrayLike, **options: Any) -> Array:
         """`Solution.prediction_variances` at the user's rows. `evaluate(function, options)` reaches the solution."""
-        return evaluate(_variances, self.read(new, **options))
+        return evaluate(variances_at, self.read(new, **options))
+
+    def map_new(self, function: Callable[[PyTree], T], new: PyTree, rows: int) -> T:
+        """`function` on blocks of at most so many of the rows that `read` gave, joined."""
+        return map_blocks(function, (new,), max(1, -(-len(jax.tree.leaves(new)[0]) // rows)))
 
     def for_predicting(self, options: dict[str, Any]) -> dict[str, Any]:
         """Those of the options to `variances` that `read` takes."""
@@ -71,8 +76,16 @@ class WithCoefficients(Predictor):
         return parameters["intercept"]
 
 
-def _variances(model: PyTree, solution: PyTree, new: PyTree) -> Array:
+def variances_at(model: PyTree, solution: PyTree, new: PyTree) -> Array:
     return solution.prediction_variances(new)
+
+
+def padded_variances(evaluate: Callable[..., PyTree], points: Numbers, wrap: Callable[[Numbers], PyTree]) -> Array:
+    """For a model that must be compiled. An eager call pads its rows and the new ones, `wrap(points)`."""
+    if not (is_untransformed() and len(points) and (small := as_small(points)) is not None):
+        return evaluate(variances_at, wrap(points))
+    padded = padded_to(small, rounded_up(len(small)), small[0])
+    return np.asarray(evaluate(variances_at, wrap(padded), pad=True))[: len(small)]  # type: ignore[return-value]
 
 
 @np.errstate(all="ignore")

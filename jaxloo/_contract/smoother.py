@@ -9,9 +9,11 @@ from jax import Array
 
 from jaxloo._contract.data import Response
 from jaxloo._contract.model import Model, Solution, check_model
+from jaxloo._contract.predictor import Predictor
+from jaxloo._core.control import map_members, segment_reduce
 from jaxloo._core.rows import weighted_total
 from jaxloo._core.tree import shifted
-from jaxloo._core.types import Numbers
+from jaxloo._core.types import Numbers, PyTree
 from jaxloo._inputs.folds import Folds
 from jaxloo._linalg.arithmetic import squares
 
@@ -25,6 +27,13 @@ class Deletion(NamedTuple):
     cooks_distance: Array
     dffits: Array
     coefficient_changes: Array | None
+
+
+class Refits(NamedTuple):
+    """What the refits without each fold predict."""
+
+    predict: Callable[[PyTree], Array]  # at new rows, without each row's fold, (new, targets, n); inf if undetermined
+    width: int  # how many arrays of that size it holds
 
 
 class Hat(Solution):
@@ -144,6 +153,30 @@ class Hat(Solution):
     def log_determinant(self) -> tuple[Array, Array]:
         """The log of the product of I − H's non-zero eigenvalues, up to a constant, and how many there are."""
         raise TypeError("reml needs an exact smoother that minimises a penalised sum of squares; use gcv or loo.")
+
+    def refits(self, predictor: Predictor, errors: Array, labels: Array | None) -> Refits:
+        """For `jackknife_plus`. `errors` are those of the folds that `labels` number, or with None of single rows.
+
+        Under a quadratic penalty, leaving out rows is putting the refit's predictions in place of their y.
+        """
+        weights_at, width = self.prediction_weights(predictor)
+        parameters, n = self.parameters(), len(errors)
+
+        def over_folds(terms: Array) -> Array:
+            assert labels is not None
+            return segment_reduce("add", terms, labels, n)[labels]
+
+        def predict(new: PyTree) -> Array:
+            changes = weights_at(new)[:, None] * errors.T[None]
+            if labels is not None and changes.size:
+                changes = map_members(over_folds, changes.reshape(-1, n)).reshape(changes.shape)
+            return predictor.predict(parameters, new)[:, :, None] - changes
+
+        return Refits(predict, width)
+
+    def prediction_weights(self, predictor: Predictor) -> tuple[Callable[[PyTree], Array], int]:
+        """A function from new rows to the a, (new, n), such that they are predicted by ay; and `Refits.width`."""
+        raise TypeError("jackknife_plus needs an exact smoother that keeps its factorisation; use fit(...).interval.")
 
     def coefficient_weights(self) -> Array | None:
         """Z, (n, coefficients), such that the coefficients are ZᵀWy, any intercept first. None if it has none."""

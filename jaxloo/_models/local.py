@@ -8,6 +8,7 @@ Wilkinson), and each normal equation is taken relative to its own point's weight
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
@@ -19,15 +20,15 @@ from jax import Array, lax
 from jaxloo import _inputs as inputs
 from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import observe
-from jaxloo._contract.predictor import Predictor
-from jaxloo._contract.smoother import Hat, Smoother
+from jaxloo._contract.predictor import Predictor, padded_variances
+from jaxloo._contract.smoother import Hat, Refits, Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
 from jaxloo._core.control import stop_gradient
 from jaxloo._core.precision import eps, is_untransformed
 from jaxloo._core.rows import map_rows
 from jaxloo._core.small import as_small, padded_to, rounded_up
 from jaxloo._core.tree import is_concrete, namespace, static
-from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._core.types import ArrayLike, Numbers, PyTree
 from jaxloo._inputs.axis import Axis, axis_for
 from jaxloo._inputs.float32 import check_not_flattened, not_flattened
 from jaxloo._inputs.folds import Folds
@@ -56,15 +57,49 @@ class Estimate(NamedTuple):
     undefined: Array
 
 
-def _estimate(offsets: Array, log_w: Array, y: Array, degree: int) -> Estimate:
-    """The value at offset zero of the polynomial fitted to y, with weights exp(log_w). `offsets` is (inputs, n)."""
+class Equations(NamedTuple):
+    """A polynomial's coefficients β solve normal·β = left·y, and its value at the point is target·β."""
+
+    left: Array  # (terms, n)
+    columns: list[Array]  # each term's values in the rows
+    normal: Array
+    target: Array
+    levels: Array  # the log weight that each equation is relative to
+    undefined: Array
+
+    @property
+    def combination(self) -> Array:
+        return eliminate(self.normal.T, self.target[:, None])[:, 0]
+
+    @property
+    def weights(self) -> Array:
+        """Of each row's y in the value."""
+        return jnp.sum(self.combination[:, None] * self.left, axis=0)
+
+    def estimate(self, y: Array) -> Estimate:
+        lightest = jnp.where(self.undefined, 0, jnp.min(self.levels))
+        variance = jnp.sum(self.combination * self.target * jnp.exp(lightest - self.levels))
+        return Estimate(self.weights @ y, jnp.log(jnp.where(self.undefined, 1, variance)) - lightest, self.undefined)
+
+    def without_folds(self, y: Array, labels: Array) -> tuple[Array, Array]:
+        """The value without each fold, (n, targets), and the fold's leverage, which must be below 1 for that."""
+        terms, right = len(self.columns), jnp.column_stack([*self.columns, y])
+        parts = jax.ops.segment_sum(self.left.T[:, :, None] * right[:, None], labels, len(labels))
+        leverages = jnp.sum(parts[:, :, :terms] * eliminate(self.normal, jnp.eye(terms, dtype=y.dtype)).T[None], (1, 2))
+        safe = (leverages < 1 - 1 / (2 * terms + 2))[:, None, None]
+        rest = jnp.concatenate([self.normal, self.left @ y], axis=1)[None] - jnp.where(safe, parts, 0)
+        return jax.vmap(lambda a: self.target @ eliminate(a[:, :terms], a[:, terms:]))(rest), leverages
+
+
+def _equations(offsets: Array, log_w: Array, degree: int) -> Equations:
+    """Of the polynomial that is fitted with weights exp(log_w), at offset zero. `offsets` is (inputs, n)."""
     powers = [c for d in range(degree + 1) for c in itertools.combinations_with_replacement(offsets, d)]
     columns = [jnp.prod(jnp.stack(c), axis=0) if c else jnp.ones_like(log_w) for c in powers]
     sizes = [jnp.abs(column) for column in columns]
-    at_zero = [jnp.array(float(not c), y.dtype) for c in powers]
+    at_zero = [jnp.array(float(not c), log_w.dtype) for c in powers]
     zero_sizes = list(at_zero)
     equations, pivot_log_w, pivoted, undefined = [], [], [], jnp.array(False)
-    rounding = _ELIMINATION_ROUNDING * eps(y)
+    rounding = _ELIMINATION_ROUNDING * eps(log_w)
     for j in range(len(columns)):
         # What is left of a column on earlier pivots, and on points in line with them, is rounding.
         nonzero = jnp.abs(columns[j]) > rounding * sizes[j]
@@ -89,11 +124,8 @@ def _estimate(offsets: Array, log_w: Array, y: Array, degree: int) -> Estimate:
 
     left, target, levels = jnp.stack(equations), jnp.stack(at_zero), jnp.stack(pivot_log_w)
     normal = jnp.stack([jnp.sum(left * column[None], axis=1) for column in columns], axis=1)
-    normal += jnp.diag(~jnp.stack(pivoted)).astype(y.dtype)
-    combination = eliminate(normal.T, target[:, None])[:, 0]
-    lightest = jnp.where(undefined, 0, jnp.min(levels))
-    variance = jnp.where(undefined, 1, jnp.sum(combination * target * jnp.exp(lightest - levels)))
-    return Estimate(jnp.sum(combination[:, None] * left, axis=0) @ y, jnp.log(variance) - lightest, undefined)
+    normal += jnp.diag(~jnp.stack(pivoted)).astype(log_w.dtype)
+    return Equations(left, columns, normal, target, levels, undefined)
 
 
 class Points(Predictor):
@@ -103,15 +135,23 @@ class Points(Predictor):
     degree: int = static()
     names: inputs.Names = static()
 
+    @property
+    def width(self) -> int:
+        """How many numbers a fit at one point holds."""
+        return 4 * self.x.size * (self.degree + 1)
+
+    def equations(self, log_bandwidth: Array, point: Array, kept: Array | bool = True) -> Equations:
+        offsets = self.x.T - point[:, None].astype(self.x.dtype)
+        log_w = self.log_w - jnp.sum((offsets * jnp.exp(-log_bandwidth)[:, None]) ** 2, axis=0) / 2
+        return _equations(offsets / self.span[:, None], jnp.where(kept, log_w, -jnp.inf), self.degree)
+
     def estimates(self, log_bandwidth: Array, y: Array, at: Array, labels: Array, keeps: Keeps) -> Estimate:
         """A fit at each row of `at`, on the rows where `keeps(label)` is true."""
 
         def one(point: Array, label: Array) -> Estimate:
-            offsets = self.x.T - point[:, None]
-            log_w = self.log_w - jnp.sum((offsets * jnp.exp(-log_bandwidth)[:, None]) ** 2, axis=0) / 2
-            return _estimate(offsets / self.span[:, None], jnp.where(keeps(label), log_w, -jnp.inf), y, self.degree)
+            return self.equations(log_bandwidth, point, keeps(label)).estimate(y)
 
-        return map_rows(jax.vmap(one), at, labels, width=4 * self.x.size * (self.degree + 1))
+        return map_rows(jax.vmap(one), at, labels, width=self.width)
 
     @property
     def span(self) -> Array:
@@ -140,6 +180,9 @@ class Points(Predictor):
 
         by_target = lax.map(lambda pair: target(*pair), (parameters["log_bandwidth"].T, parameters["y"].T))
         return by_target.T + parameters["level"][None]
+
+    def variances(self, evaluate: Callable[..., PyTree], new: ArrayLike) -> Array:  # type: ignore[override]
+        return padded_variances(evaluate, self.read(new), lambda points: points)
 
     def run(self, parameters: Parameters, new: Array, one_target: bool) -> Array:
         """A fit at each new row is too much work for NumPy, so small data is padded, and compiled."""
@@ -212,6 +255,32 @@ class LocalHat(Hat):
 
         errors, estimate = self._without(folds.labels, keeps)
         return errors, estimate.undefined
+
+    def prediction_variances(self, new: Array) -> Array:
+        def at(point: Array) -> Array:
+            equations = self.points.equations(self.log_bandwidth, point)
+            return jnp.where(equations.undefined, jnp.nan, equations.weights**2 @ divide(1.0, self.weights.values))
+
+        return map_rows(jax.vmap(at), new, width=self.points.width)
+
+    def refits(self, predictor: Predictor, errors: Array, labels: Array | None) -> Refits:
+        y, (n, dimensions) = self.response.y - self.level[None], self.points.x.shape
+        folds = jnp.arange(n, dtype=np.int32) if labels is None else labels
+        terms = math.comb(dimensions + self.points.degree, dimensions)
+
+        def at(point: Array) -> Array:
+            def refit(fold: Array) -> Array:
+                estimate = self.points.equations(self.log_bandwidth, point, folds != fold).estimate(y)
+                return jnp.where(estimate.undefined, jnp.inf, estimate.value)
+
+            whole = self.points.equations(self.log_bandwidth, point)
+            values, leverages = whole.without_folds(y, folds)
+            # The leverages add up to `terms`, so only so many folds can be too near 1 for subtraction.
+            heaviest = lax.top_k(lax.stop_gradient(leverages).astype(np.float32), min(terms, n))[1]
+            values = values.at[heaviest].set(lax.map(refit, heaviest))
+            return jnp.where(whole.undefined, jnp.inf, values[folds].T + self.level[:, None])
+
+        return Refits(jax.vmap(at), terms * (terms + 1))
 
     def parameters(self) -> Parameters:
         y = self.response.y

@@ -49,7 +49,15 @@ Piece: TypeAlias = Sequence[ArrayLike]  # (X, y) or (X, y, weights), as the user
 
 
 class StreamedHat(ProjectedHat):
+    centred: bool = static()  # whether the data has an intercept, which the rows of R are already free of
+
     has_rows: ClassVar[bool] = False
+
+    def prediction_variances(self, new: Array) -> Array:
+        return self.model.prediction_variances(self.replace(intercept=self.centred), new)
+
+    def coefficient_covariance(self) -> Array:
+        return self.model.coefficient_covariance(self.replace(intercept=self.centred))
 
     def residuals(self) -> Array:
         raise TypeError(_NO_ROWS)
@@ -79,7 +87,7 @@ class Streamed(Projected):
         return super().costs._replace(cheap_leverages=False)
 
     def at(self, log_lam: Array) -> StreamedHat:
-        return StreamedHat(**vars(super().at(log_lam)))
+        return StreamedHat(**vars(super().at(log_lam)), centred=self.centred)
 
     def padded(self, rows: int) -> Self:
         return self  # its shapes do not depend on n

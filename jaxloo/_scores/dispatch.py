@@ -100,8 +100,7 @@ def evaluate_in_numpy(function: Function, smoother: Model, log_lam: Array, optio
 
 
 def _for_each_target(smoother: Model, log_lam: Array) -> Array:
-    """Under a family, each target has a fit of its own even if they share λ."""
-    if smoother.family is None or smoother.one_target:
+    if not smoother.separates_targets or smoother.one_target:
         return log_lam
     return namespace(log_lam).broadcast_to(log_lam, (smoother.response.y.shape[1], log_lam.shape[-1]))
 
@@ -158,7 +157,7 @@ def evaluate_checked(function: Function, smoother: Model, log_lam: Array, option
 def only_target(smoother: M, target: Array | int) -> M:
     """The smoother of one target, which shares the factorisation."""
     response = in_numpy_if_small(smoother.response) if is_numpy(target) else smoother.response
-    return smoother.replace(response=_column(response, target), one_target=True)
+    return smoother.with_target(_column(response, target))  # type: ignore[return-value]
 
 
 @numpy_or_jit()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import scipy.special
 from jax import Array
 
@@ -50,8 +51,8 @@ class Source(Tree):
             raise TypeError("This needs an exact smoother, and the fit's own keeps no factorisation.")
         return self.leaves if self.held is None else self.held.model  # type: ignore[return-value]
 
-    def evaluate(self, function: Function, options: PyTree = None) -> PyTree:
-        return evaluate(function, self.model, self.log_lam, options, pad=False)
+    def evaluate(self, function: Function, options: PyTree = None, pad: bool = False) -> PyTree:
+        return evaluate(function, self.model, self.log_lam, options, pad=pad)
 
 
 def source_of(model: Model | None, log_lam: Array | None) -> Source:
@@ -142,22 +143,9 @@ class Fit(Tree):
             scale: "mean", or "link" for η.
         """
         arrays, family = self.predictor.read(new, **options), None if read_scale(None, scale) else self.family
-        offset = self._read_offset(offset)
+        offset = read_offset(self.has_offset, offset)
         link = answer(self.df.dtype, lambda: self.predictor.run(self.parameters, arrays, self.one_target))
-        if offset is None and family is None:
-            return link
-        if offset is not None and offset.shape not in [(), link.shape[:1], link.shape]:
-            raise ValueError(f"offset must have shape {link.shape[:1]}, one a new row, but has shape {offset.shape}.")
-        return self.answer(_mean, family, link, offset)
-
-    def _read_offset(self, offset: ArrayLike) -> Numbers | None:
-        if self.has_offset and offset is None:
-            raise TypeError(
-                "This model has an offset, so predictions need one too: pass offset=, or offset=0 for none."
-            )
-        if offset is not None:
-            check_finite("offset", offset := read_numbers("offset", offset))
-        return offset
+        return with_offset(self.df.dtype, family, link, offset)
 
     def standard_error(self, new: ArrayLike, **options: Any) -> Array:
         """Of η at new rows: √(scale·xᵀ(XᵀWCX + ΣλS)⁻¹x), which is Bayesian, as mgcv's `se.fit` is.
@@ -184,12 +172,29 @@ class Fit(Tree):
         level, error = check_share("level", level), self.standard_error(new, **options)
         link = self.predict(new, offset, "link", **self.predictor.for_predicting(options))
         known = self.family is not None and self.family.has_unit_scale
-        rows = None if known else self.source.model.weights.count
+        rows = None if known else self.source.model.row_counts
         noise = self.scale if kind == "prediction" else None
         return self.answer(_interval, self.family, link, error, noise, rows, self.df, level=level)
 
     def __repr__(self) -> str:
         return f"<jaxloo fit: df {self.df}>"
+
+
+def read_offset(needed: bool, offset: ArrayLike) -> Numbers | None:
+    if needed and offset is None:
+        raise TypeError("This model has an offset, so predictions need one too: pass offset=, or offset=0 for none.")
+    if offset is not None:
+        check_finite("offset", offset := read_numbers("offset", offset))
+    return offset
+
+
+def with_offset(dtype: np.dtype, family: Family | None, link: Array, offset: Numbers | None) -> Array:
+    """The family's mean of `link` + `offset`."""
+    if offset is None and family is None:
+        return link
+    if offset is not None and offset.shape not in [(), link.shape[:1], link.shape]:
+        raise ValueError(f"offset must have shape {link.shape[:1]}, one a new row, but has shape {offset.shape}.")
+    return answer(dtype, lambda: _mean(*on_host_or_device((family, link, offset))))
 
 
 def on_host_or_device(arrays: T) -> T:

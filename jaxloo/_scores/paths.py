@@ -88,7 +88,8 @@ def one_standard_error(smoother: Smoother, log_lams: ArrayLike, loss: Loss | Non
     within = defined & (scores <= xp.take_along_axis(scores + xp.fmax(errors.scores, 0), best, axis=0))
     dfs = grid.df.reshape(grid.df.shape + (1,) * (within.ndim - grid.df.ndim))
     chosen = xp.argmin(xp.where(within, dfs, xp.inf), axis=0)
-    log_lam = grid.log_lams[chosen] if grid.df.ndim == 1 else grid.log_lams[chosen, xp.arange(len(chosen))]
+    shared = grid.log_lams.ndim <= 1 + len(smoother.penalty_shape or ())
+    log_lam = grid.log_lams[chosen] if shared else grid.log_lams[chosen, xp.arange(len(chosen))]
     return xp.where(defined.any(axis=0).reshape(chosen.shape + (1,) * (log_lam.ndim - chosen.ndim)), log_lam, xp.nan)[
         ()
     ]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from cases import CASES, N, W, Y
 from jax.test_util import check_grads
-from oracles import assert_no_tf32, close
+from oracles import assert_no_tf32, close, jackknife_plus
 
 import jaxloo as jl
 
@@ -58,6 +58,27 @@ def test_folds_with_a_buffer(case):
     near = np.abs(np.arange(N)[:, None] - np.arange(N)) <= 1
     errors = refit_errors(case, lambda i: near[folds == folds[i]].any(axis=0))
     close(jl.fold_cv(case.smoother(), case.log_lam, folds, buffer=1), np.average(errors**2, 0, W), 1e-8)
+
+
+def test_standard_errors(case):
+    """In the rows, the posterior variance of a fit is h/w, and its sampling variance is Σh²/w."""
+    hat, used = case.predictions(y=np.eye(N)), W > 0
+    scale = W @ (Y - hat @ Y) ** 2 / (COUNT - np.trace(hat))
+    smoother = case.smoother()
+    variances = np.diag(hat)[used] / W[used] if smoother.symmetric else hat[np.ix_(used, used)] ** 2 @ (1 / W[used])
+    fit = jl.fit(smoother, case.log_lam)
+    close(fit.scale, scale)
+    close(np.asarray(fit.standard_error(case.rows(**case.inputs)))[used], np.sqrt(np.outer(variances, scale)))
+
+
+@pytest.mark.parametrize(
+    "folds", [None, pytest.param(np.arange(N) // 2 % 5, marks=pytest.mark.slow)], ids=["plus", "cv"]
+)
+def test_jackknife(case, folds):
+    labels = np.arange(N) if folds is None else folds
+    refits = np.array([case.predictions(w=W * (labels != label)) for label in labels])
+    got = jl.jackknife_plus(case.smoother(), case.log_lam, case.rows(**case.inputs), 0.8, folds)
+    close(got, jackknife_plus(refits[W > 0], (Y - np.einsum("iit->it", refits))[W > 0], 0.8), 1e-8)
 
 
 @pytest.mark.parametrize("seed", range(3))

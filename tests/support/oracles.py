@@ -1,7 +1,9 @@
 """Each model's definition, solved directly in NumPy. They share no code with jaxloo."""
 
 import itertools
+import math
 import re
+from fractions import Fraction
 
 import numpy as np
 from scipy.interpolate import BSpline, make_smoothing_spline
@@ -92,6 +94,12 @@ def local(x, y, w, bandwidth, degree, new):
         return np.linalg.lstsq(root * basis, root * y, rcond=None)[0][0]
 
     return np.array([at(point) for point in new])
+
+
+def jackknife_plus(predictions, errors, level):
+    """From each refit's predictions, (n, new, …), and its error in the row that it left out, (n, …)."""
+    rank, margins = math.ceil(Fraction(str(level)) * (len(errors) + 1)), np.abs(errors)[:, None]
+    return np.sort(predictions - margins, axis=0)[-rank], np.sort(predictions + margins, axis=0)[rank - 1]
 
 
 def b_splines(x, k, data):

@@ -1,5 +1,6 @@
 """The hat matrix that a basis and a shrinkage make together."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, Self, TypeAlias
@@ -62,6 +63,14 @@ class Parametrisation(Tree):
 
     def unpadded(self, parameters: Parameters) -> Parameters:
         return parameters
+
+    def predict(self, parameters: Parameters, new: PyTree) -> Array:
+        """At the rows that `prediction_variances` takes."""
+        return self.predictor().predict(parameters, new)
+
+    def unit_parameters(self, hat: "ProjectedHat") -> Parameters:
+        """Those of the n targets y = I, whose predictions are the smoother's weights."""
+        return hat.parameters_for(hat.xp.eye(len(hat.response.y), dtype=hat.response.y.dtype))
 
     def coefficient_weights(self, hat: "ProjectedHat") -> Array | None:
         return None
@@ -232,6 +241,9 @@ class ProjectedHat(Hat):
 
     def prediction_variances(self, new: PyTree) -> Array:
         return self.model.prediction_variances(self, new)
+
+    def prediction_weights(self, predictor: Predictor) -> tuple[Callable[[PyTree], Array], int]:
+        return functools.partial(predictor.predict, self.model.unit_parameters(self)), 1
 
     def coefficient_covariance(self) -> Array:
         return self.model.coefficient_covariance(self)

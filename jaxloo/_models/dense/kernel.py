@@ -13,7 +13,7 @@ from jaxloo._contract.costs import Costs
 from jaxloo._contract.data import Data
 from jaxloo._contract.smoother import Smoother
 from jaxloo._core.compiled import numpy_or_jit, prepare
-from jaxloo._core.control import map_members, repair_if, stop_gradient
+from jaxloo._core.control import cond, map_members, repair_if, stop_gradient
 from jaxloo._core.precision import cast, eps
 from jaxloo._core.small import handed_over, in_numpy_if_on_host, padded_to
 from jaxloo._core.tree import Tree, is_concrete, namespace
@@ -28,7 +28,7 @@ from jaxloo._models.dense.engine import Engine
 from jaxloo._models.dense.floor import Floor
 from jaxloo._models.dense.hat import Parameters, Parametrisation, ProjectedHat
 from jaxloo._models.dense.penalties import Owners, owners_of
-from jaxloo._models.dense.predictors import KernelPredictor
+from jaxloo._models.dense.predictors import Cross, KernelPredictor
 from jaxloo._models.dense.projected import Projected
 from jaxloo._models.dense.reduced import Reduced, reduced
 from jaxloo._models.dense.spectral import spectral
@@ -81,8 +81,20 @@ class Kernels(Parametrisation):
         removed = hat.shrinkage.removed(weighted.T if passed is None else passed[q:, q:] @ weighted.T)
         return xp.exp(-hat.log_lam) * xp.tensordot(self.K, weighted @ removed)
 
-    def prediction_variances(self, hat: ProjectedHat, new: Array) -> Array:
-        raise NotImplementedError
+    def predict(self, parameters: Parameters, new: Cross) -> Array:
+        return super().predict(parameters, new.kernel)
+
+    def prediction_variances(self, hat: ProjectedHat, new: Cross) -> Array:
+        """The noise that the weights a pass on, Σa²/w, and what they miss of the prior, k** − 2aᵀk* + aᵀGa."""
+        xp, w, n = hat.xp, hat.weights.values, len(hat.weights.values)
+        K, a = self.K.reshape(-1, n, n), self.predict(self.unit_parameters(hat), new)
+        cross, shares = new.kernel.astype(K.dtype).reshape(len(K), len(a), n), xp.exp(-hat.log_lam)
+        if new.diagonal is None:
+            own = xp.stack([_own_variances(*pair, hat.weights.counted) for pair in zip(K, cross, strict=True)])
+        else:
+            own = xp.broadcast_to(new.diagonal.astype(K.dtype), new.kernel.shape[:-1]).reshape(cross.shape[:-1])
+        missed = shares @ own + (a * (a @ xp.tensordot(shares, K, 1) - 2 * xp.tensordot(shares, cross, 1))).sum(axis=1)
+        return (a * a) @ divide(1.0, w) + xp.maximum(missed, 0)
 
     def response_to(self, change: Self, hat: ProjectedHat) -> tuple[None, Array | None]:
         if change.K is None:
@@ -92,6 +104,21 @@ class Kernels(Parametrisation):
         removed = hat.shrinkage.removed((hat.weights.values[:, None] * hat.basis.penalised).T)
         S = removed @ dG @ removed.T
         return None, jnp.pad((S + S.T) / 2, (q, 0))
+
+
+def _own_variances(K: Array, cross: Array, counted: Array) -> Array:
+    """k** at new rows: K's diagonal if that is constant, and otherwise k*ᵀK⁺k*, the least that it can be."""
+    xp, own = namespace((K, cross)), diagonal(K)
+    mean = masked(own, counted).sum() / counted.sum().astype(K.dtype)
+
+    def least() -> Array:
+        values, vectors = xp.linalg.eigh(stop_gradient(masked(K, counted[:, None] & counted[None])))
+        vectors = masked(vectors, counted[:, None])
+        solved = divide(stop_gradient(cross) @ vectors, _visible(values, values[-1])[None]) @ vectors.T
+        return (solved * (2 * cross - solved @ K)).sum(axis=1)  # stationary in `solved`, which so needs no derivative
+
+    is_constant = (masked(abs(own - mean), counted) <= eps(K) ** _KEPT_DIGITS * mean).all()
+    return cond(is_constant, lambda: xp.broadcast_to(mean, cross.shape[:1]), least)
 
 
 class KernelSmoother(Projected):

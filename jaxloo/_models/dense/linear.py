@@ -70,6 +70,12 @@ class Linear(Parametrisation):
         mean = hat.perturbed(self.centre.origin + self.centre.offset, self._mean_change)
         return hat.xp.column_stack([1 / hat.weights.total - Z @ mean, Z])
 
+    def unit_parameters(self, hat: ProjectedHat) -> Parameters:
+        w = hat.weights.values
+        coef, level = (w[:, None] * self._Z(hat)).T, int(hat.intercept) * w / hat.weights.total
+        level = hat.perturbed(level, lambda moved: -self._mean_change(moved) @ coef) if hat.intercept else level
+        return linear_parameters(coef, level, hat.xp.full_like(w, np.inf), self.centre)
+
     def column_df(self, hat: ProjectedHat, passed: Array | None = None) -> Array:
         Z = self._Z(hat) if passed is None else hat.basis.whole @ (self._from_basis(hat) @ passed).T
         return hat.weights.values @ (Z * self.centre(self.X))

@@ -1,15 +1,17 @@
 """How a regression and a kernel model predict."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxloo import _inputs as inputs
-from jaxloo._contract.predictor import WithCoefficients
+from jaxloo._contract.predictor import WithCoefficients, variances_at
 from jaxloo._core.precision import eps
-from jaxloo._core.tree import fetched, namespace, static
-from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._core.tree import fetched, is_concrete, namespace, static
+from jaxloo._core.types import ArrayLike, Numbers, PyTree, T
 from jaxloo._inputs import Names, read_new_rows
 from jaxloo._models.dense.hat import Parameters
 from jaxloo._models.dense.orthonormal import Centre
@@ -46,6 +48,13 @@ def linear_parameters(coef: Array, level: Array, spread: Array, centre: Centre) 
     return {"coef": coef, "level": level, "intercept": level - (centre.origin + centre.offset) @ coef, "spread": spread}
 
 
+class Cross(NamedTuple):
+    """New rows, as a kernel's standard errors need them."""
+
+    kernel: Array  # between them and the old rows
+    diagonal: Array | None  # between each and itself
+
+
 class KernelPredictor(WithCoefficients):
     shape: tuple[int, ...] = static()  # of one row of the cross-kernel: (n,) or (k, n)
 
@@ -60,6 +69,26 @@ class KernelPredictor(WithCoefficients):
             )
         inputs.check_finite("new", cross)
         return cross
+
+    def variances(self, evaluate: Callable[..., PyTree], new: ArrayLike, diagonal: ArrayLike = None) -> Array:  # type: ignore[override]
+        cross = self.read(new)
+        if diagonal is not None:
+            diagonal = inputs.read_numbers("diagonal", diagonal)
+            if diagonal.shape not in [(), cross.shape[:-1]]:
+                raise ValueError(
+                    f"diagonal must be the kernel between each new row and itself, of shape {cross.shape[:-1]}, "
+                    f"but has shape {diagonal.shape}."
+                )
+            inputs.check_finite("diagonal", diagonal)
+            if is_concrete(diagonal) and (np.asarray(diagonal) < 0).any():
+                raise ValueError("diagonal is negative, which no kernel between a row and itself is.")
+        return evaluate(variances_at, Cross(cross, diagonal))  # type: ignore[arg-type]
+
+    def for_predicting(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in options.items() if name != "diagonal"}
+
+    def map_new(self, function: Callable[[Array], T], new: Array, rows: int) -> T:
+        return super().map_new(lambda block: function(block.swapaxes(0, -2)), new.swapaxes(0, -2), rows)
 
     def predict(self, parameters: Parameters, new: Array) -> Array:
         terms = new.astype(parameters["coef"].dtype) @ parameters["coef"]

@@ -180,7 +180,7 @@ class FamilyHat(Hat):
         return self.gaussian.parameters_for(self.gaussian.basis.whole)
 
     def prediction_variances(self, new: PyTree) -> Array:
-        t = self.gaussian.model.predictor().predict(self._of_basis, new)
+        t = self.gaussian.model.predict(self._of_basis, new)
         return self._posterior(self.gaussian.prediction_variances(new), lambda theta: ((t @ theta) * t).sum(axis=1))
 
     def coefficient_covariance(self) -> Array:

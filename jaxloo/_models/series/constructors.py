@@ -1,5 +1,6 @@
 """Smoothing splines and Whittaker's smoother."""
 
+import functools
 import math
 from collections.abc import Sized
 from typing import NamedTuple
@@ -16,13 +17,15 @@ from jaxloo._core.control import stop_gradient, updated
 from jaxloo._core.precision import USE_FLOAT64
 from jaxloo._core.tree import is_concrete, is_numpy, namespace
 from jaxloo._core.types import ArrayLike
+from jaxloo._inputs.data import Given
 from jaxloo._inputs.float32 import check_not_flattened, not_flattened
 from jaxloo._inputs.weights import Weights
 from jaxloo._models.series.curves import Curve, Grid, Spline
 from jaxloo._models.series.layout import Layout, Levelled
 from jaxloo._models.series.model import StateSpace
-from jaxloo._models.series.ordering import read_in_order
+from jaxloo._models.series.ordering import Abscissae, read_in_order
 from jaxloo._models.series.scales import Scales, check_order
+from jaxloo._models.series.separate import read_series, series_smoother
 
 _OUTLYING = 3.0  # a gap whose log is this far above the mean does not count towards the typical gap
 
@@ -44,7 +47,7 @@ def smoothing_spline(x: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None) -
 
     Args:
         x: (n,), in any order, with or without ties. Dates and durations count in seconds.
-        y, weights: as for `ols`.
+        y, weights: as for `ols`. The weights may also be (n, targets), so that each series has its own gaps.
 
     Returns:
         A smoother with one penalty. Its fit continues linearly beyond the data, and
@@ -59,8 +62,12 @@ def smoothing_spline(x: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None) -
         Wahba (1990), Spline Models for Observational Data, SIAM.
     """
     rows = len(x) if isinstance(x, Sized) and getattr(x, "shape", None) != () else None
-    given = inputs.read_response(y, weights, rows, beside=x)
-    values, axis, ordered, incomplete = read_in_order(x, given.weights)
+    given, table = read_series(y, weights, rows, x)
+    return series_smoother(functools.partial(_spline, read_in_order(x, given.weights)), given, table)
+
+
+def _spline(x: Abscissae, given: Given) -> StateSpace:
+    values, axis, ordered, incomplete = x
     data = observe(given, values, incomplete=incomplete)
     check_not_flattened({"x": values}, data.weights)
     knots, gaps = inputs.own(ordered.knots, data.dtype), inputs.own(ordered.gaps, data.dtype)
@@ -107,12 +114,14 @@ def whittaker(y: ArrayLike, *, order: int = 2, weights: ArrayLike = None) -> Smo
     """Whittaker's smoother on a regular grid: minimises Σwᵢ(yᵢ − fᵢ)² + λ‖Dᵒʳᵈᵉʳf‖², in O(n).
 
     Args:
-        y, weights: as for `ols`. Give a gap weight zero.
+        y, weights: as for `ols`. Give a gap weight zero. The weights may also be (n, targets), so that each
+            series has its own gaps.
         order: of the differences, from 1 to 16, or to 6 in float32.
 
     Returns:
         A smoother with one penalty. Its fit predicts at positions 0 to n − 1, linearly between them, and beyond
-        them as a polynomial of degree `order` − 1.
+        them as a polynomial of degree `order` − 1. `predict(new, derivative=1)` gives its differences for each
+        step, each placed at the middle of its values and joined linearly: (fᵢ₊₁ − fᵢ₋₁)/2 at position i.
 
     >>> import jaxloo as jl
     >>> step = jl.whittaker([0, 3], order=1)
@@ -122,7 +131,12 @@ def whittaker(y: ArrayLike, *, order: int = 2, weights: ArrayLike = None) -> Smo
     References:
         Eilers (2003), A perfect smoother, Analytical Chemistry 75, 3631–3636.
     """
-    order, given = inputs.check_count("order", order, 1), inputs.read_response(y, weights)
+    return series_smoother(
+        functools.partial(_whittaker, inputs.check_count("order", order, 1)), *read_series(y, weights)
+    )
+
+
+def _whittaker(order: int, given: Given) -> StateSpace:
     known = given.weights is not None and is_concrete(given.weights)
     if (rows := np.count_nonzero(np.asarray(given.weights)) if known else len(given.y)) < order:
         raise ValueError(f"order is {order}, which needs as many rows of positive weight, but y has {rows}.")

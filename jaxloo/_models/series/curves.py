@@ -2,23 +2,38 @@
 
 import dataclasses
 from abc import abstractmethod
-from typing import ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxloo import _inputs as inputs
-from jaxloo._contract.predictor import Predictor
+from jaxloo._contract.predictor import Predictor, padded_variances
 from jaxloo._core.small import padded_to
 from jaxloo._core.tree import is_concrete, namespace, static
-from jaxloo._core.types import ArrayLike, Numbers, PyTree
+from jaxloo._core.types import ArrayLike, Numbers, PyTree, T
 from jaxloo._inputs.axis import Axis
 from jaxloo._linalg.arithmetic import divide
+from jaxloo._models.series.grid_variances import grid_variances
+from jaxloo._models.series.process import Process, Series
+from jaxloo._models.series.spline_variances import spline_variances
+
+_HIGHEST_DERIVATIVE = 3  # a cubic has no more
+
+
+def _read_derivative(derivative: int) -> int:
+    if inputs.check_count("derivative", derivative, 0) > _HIGHEST_DERIVATIVE:
+        raise ValueError(f"derivative must be 0, 1, 2 or 3, but is {derivative}.")
+    return derivative
 
 
 class Curve(Predictor):
-    """Its parameters are two lists of arrays: those with a row for each of the series', and those for its two ends."""
+    """Its parameters are two lists of arrays: those with a row for each of the series', and those for its two ends.
+
+    New rows are their positions, and an array that says which derivative is wanted.
+    """
 
     order: int = static()  # of the derivative or difference that is penalised
     knots: Array | None = None  # in order, less the origin; None on a regular grid
@@ -28,6 +43,17 @@ class Curve(Predictor):
     @abstractmethod
     def parameters(self, f: Array, others: list[Array]) -> PyTree:
         """From the fit at each row, and its derivatives or differences there."""
+
+    @abstractmethod
+    def posterior_variances(self, process: Process, series: Series, new: tuple[Array, Array]) -> Array:
+        """With the series' weights, whose mean is 1."""
+
+    def variances(self, evaluate: Callable[..., PyTree], new: ArrayLike, **options: Any) -> Array:
+        x, derivative = self.read(new, **options)
+        return padded_variances(evaluate, x, lambda x: (x, derivative))
+
+    def map_new(self, function: Callable[[tuple[Array, Array]], T], new: tuple[Array, Array], rows: int) -> T:
+        return super().map_new(lambda x: function((x, new[1])), new[0], rows)
 
     def padded(self, rows: int) -> Self:
         return self if self.knots is None else self.replace(knots=padded_to(self.knots, rows, self.knots[-1]))
@@ -45,9 +71,10 @@ class Spline(Curve):
         return [f, *others], []
 
     def read(self, new: ArrayLike, derivative: int = 0) -> tuple[Numbers, np.ndarray]:
-        if inputs.check_count("derivative", derivative, 0) > 3:
-            raise ValueError(f"derivative must be 0, 1, 2 or 3, but is {derivative}.")
-        return self.axis.measure("new", new), np.arange(4) == derivative
+        return self.axis.measure("new", new), np.arange(_HIGHEST_DERIVATIVE + 1) == _read_derivative(derivative)
+
+    def posterior_variances(self, process: Process, series: Series, new: tuple[Array, Array]) -> Array:
+        return spline_variances(process, self.knots, series.w[:, 0], self.unit, *new)
 
     def predict(self, parameters: PyTree, new: tuple[Array, Array]) -> Array:
         xp, knots, (x, chosen) = namespace((self, parameters, new)), self.knots, new
@@ -71,14 +98,33 @@ class Grid(Curve):
     def parameters(self, f: Array, others: list[Array]) -> PyTree:
         return [f], [jnp.stack([difference[0], difference[-1]]) for difference in others]
 
-    def read(self, new: ArrayLike) -> Numbers:
+    def read(self, new: ArrayLike, derivative: int = 0) -> tuple[Numbers, np.ndarray]:
         positions = inputs.read_numbers("new", new)
         if positions.ndim != 1:
             raise ValueError(f"new must be positions on the grid, of shape (rows,), but has shape {positions.shape}.")
         inputs.check_finite("new", positions)
-        return np.asarray(positions, np.float64) if is_concrete(positions) else positions
+        difference = np.diff(np.eye(_read_derivative(derivative) + 1), derivative)[:, 0]
+        return np.asarray(positions, np.float64) if is_concrete(positions) else positions, difference
 
-    def predict(self, parameters: PyTree, new: Array) -> Array:
+    @staticmethod
+    def _window(new: tuple[Array, Array], dtype: np.dtype) -> tuple[Array, Array]:
+        """Whole positions and their factors, (window, rows): a difference belongs to the middle of its values."""
+        xp, (x, difference) = namespace(new), (a.astype(dtype) for a in new)
+        start = x[None] - (len(difference) - 1) / 2
+        share = start - xp.floor(start)
+        factors = xp.pad(difference, (0, 1))[:, None] * (1 - share) + xp.pad(difference, (1, 0))[:, None] * share
+        return xp.floor(start) + xp.arange(len(factors), dtype=dtype)[:, None], factors
+
+    def posterior_variances(self, process: Process, series: Series, new: tuple[Array, Array]) -> Array:
+        return grid_variances(process, series, *self._window(new, series.w.dtype))
+
+    def predict(self, parameters: PyTree, new: tuple[Array, Array]) -> Array:
+        if len(new[1]) == 1:
+            return self._values(parameters, new[0])
+        window = zip(*self._window(new, parameters[0][0].dtype), strict=True)
+        return sum(factor[:, None] * self._values(parameters, x) for x, factor in window)  # type: ignore[return-value]
+
+    def _values(self, parameters: PyTree, new: Array) -> Array:
         """Linear between positions. Beyond them, what rows of weight zero would get: a polynomial."""
         xp, ((f,), differences) = namespace((parameters, new)), parameters
         x, last = new.astype(f.dtype)[:, None], len(f) - 1

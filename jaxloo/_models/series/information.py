@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxloo._core.types import Numbers
+from jaxloo._linalg.arithmetic import divide
 
 Entry = Array | float
 
@@ -136,14 +137,21 @@ class Stacked(NamedTuple):
 
         return lax.scan(substitute, jnp.zeros_like(self.target), jnp.arange(len(self.target)), reverse=True)[0]
 
+    def variance(self, entries: Array) -> Array:
+        """Of Σ entries·x. An unknown of which nothing is known must have no part in it."""
+        loadings = self._loadings(entries)
+        return jnp.sum(loadings * divide(loadings, self.precision), axis=0)
+
     def loadings(self) -> list[tuple[Array, Array]]:
         """How much of each row's error enters the first unknown, and the row's precision."""
+        return list(zip(self._loadings(jnp.zeros_like(self.precision).at[0].set(1)), self.precision, strict=True))
+
+    def _loadings(self, entries: Array) -> Array:
 
         def substitute(left: Array, j: Array) -> tuple[Array, Array]:
             return left - left[j][None] * self.upper[j], left[j]
 
-        first = jnp.zeros_like(self.precision).at[0].set(1)
-        return list(zip(lax.scan(substitute, first, jnp.arange(len(first)))[1], self.precision, strict=True))
+        return lax.scan(substitute, entries, jnp.arange(len(entries)))[1]
 
 
 class Row(NamedTuple):

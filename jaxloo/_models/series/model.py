@@ -2,8 +2,10 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -88,10 +90,12 @@ class StateSpace(Smoother):
     def padded(self, rows: int) -> Self:
         if self.is_long:
             return self
-        summary = self.response.summary._replace(y=padded_to(self.response.summary.y, rows))
-        padded = self.with_rows(rows).with_summary(summary, self.valid)
+        padded = self.with_rows(rows).with_summary(self.padded_summary(rows), self.valid)
         layout, curve = self.layout.padded(rows), self.curve.padded(rows)
         return padded.replace(layout=layout, curve=curve, one_scan=fits_one_scan(rows, self.dtype))
+
+    def padded_summary(self, rows: int) -> PyTree:
+        return self.response.summary._replace(y=padded_to(self.response.summary.y, rows))
 
     def unpadded(self, parameters: PyTree) -> PyTree:
         by_row, at_ends = parameters  # with no gaps, the padding ends in the same state as the series
@@ -221,6 +225,21 @@ class SeriesHat(Hat):
 
         f, *rest = smooth(process, self.series, state).rows
         return self.smoother.curve.parameters(f + self.response.summary.level[None], rest)
+
+    def prediction_variances(self, new: tuple[Array, Array]) -> Array:
+        return self.smoother.curve.posterior_variances(self.process, self.series, new) / self.smoother.mean_weight
+
+    def prediction_weights(self, predictor: Predictor) -> tuple[Callable[[PyTree], Array], int]:
+        """Predictions are linear in y, so their weights are their gradients."""
+        blank = jnp.zeros_like(self.response.y[:, :1])
+        parameters, to_y = jax.vjp(lambda y: self.on(self.smoother.respond(y)).parameters(), blank)
+
+        def weights(new: PyTree) -> Array:
+            values, to_parameters = jax.vjp(lambda parameters: predictor.predict(parameters, new), parameters)
+            each = jnp.eye(len(values), dtype=values.dtype)[:, :, None]
+            return jax.vmap(lambda unit: to_y(*to_parameters(unit))[0][:, 0])(each)
+
+        return weights, 4 * self.process.order
 
     def fold_residuals(self, folds: Folds) -> tuple[Array, Array]:
         layout, series, order, n = self.layout, self.series, self.process.order, len(folds.labels)

@@ -176,7 +176,7 @@ class Hat(Solution):
 
     def prediction_weights(self, predictor: Predictor) -> tuple[Callable[[PyTree], Array], int]:
         """A function from new rows to the a, (new, n), such that they are predicted by ay; and `Refits.width`."""
-        raise TypeError("jackknife_plus needs an exact smoother that keeps its factorisation; use fit(...).interval.")
+        raise TypeError("jackknife_plus needs an exact smoother that keeps its factorisation, and this one does not.")
 
     def coefficient_weights(self) -> Array | None:
         """Z, (n, coefficients), such that the coefficients are ZᵀWy, any intercept first. None if it has none."""

@@ -145,7 +145,7 @@ class Points(Predictor):
         log_w = self.log_w - jnp.sum((offsets * jnp.exp(-log_bandwidth)[:, None]) ** 2, axis=0) / 2
         return _equations(offsets / self.span[:, None], jnp.where(kept, log_w, -jnp.inf), self.degree)
 
-    def estimates(self, log_bandwidth: Array, y: Array, at: Array, labels: Array, keeps: Keeps) -> Estimate:
+    def estimates(self, log_bandwidth: Array, y: Array, at: Array, labels: Numbers, keeps: Keeps) -> Estimate:
         """A fit at each row of `at`, on the rows where `keeps(label)` is true."""
 
         def one(point: Array, label: Array) -> Estimate:
@@ -193,7 +193,7 @@ class Points(Predictor):
         points, parameters, new = small
         parameters = {**parameters, "y": padded_to(parameters["y"], rows)}
         predictions = Predictor.run(points.padded(rows), parameters, padded_to(new, new_rows), one_target)
-        return np.asarray(predictions)[: len(new)]
+        return np.asarray(predictions)[: len(new)]  # type: ignore[return-value]
 
 
 class LocalHat(Hat):
@@ -207,7 +207,7 @@ class LocalHat(Hat):
         rows = jnp.argmin(jnp.where(self.weights.counted[:, None], jnp.abs(y), jnp.inf), axis=0, keepdims=True)
         return jnp.take_along_axis(y, rows, axis=0)[0]
 
-    def _without(self, labels: Array, keeps: Keeps) -> tuple[Array, Estimate]:
+    def _without(self, labels: Numbers, keeps: Keeps) -> tuple[Array, Estimate]:
         y = self.response.y - self.level[None]
         estimate = self.points.estimates(self.log_bandwidth, y, self.points.x, labels, keeps)
         return jnp.where(estimate.undefined[:, None], 0, y - estimate.value), estimate

@@ -228,7 +228,7 @@ def _covariance(centre: Array | None, centred: Array, scale: Array) -> Array:
 
 
 @numpy_or_jit()
-def _mean(family: Family | None, link: Array, offset: Array | None) -> Array:
+def _mean(family: Family | None, link: Array, offset: Numbers | None) -> Array:
     family, link, offset = narrowed((family, link, offset))
     if offset is not None:
         link = link + offset.astype(link.dtype).reshape(offset.shape + (1,) * (link.ndim - offset.ndim))

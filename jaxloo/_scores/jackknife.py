@@ -32,7 +32,7 @@ class _Question(NamedTuple):
     predictor: Predictor
     new: PyTree
     ranks: Numbers  # ⌈level·(n + 1)⌉ for each n, since the count of rows may be traced
-    labels: Numbers | None
+    labels: Array | None
     errors: Folds | _Errors | None  # or how to find them
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from cases import CASES, N, W, Y
 from jax.test_util import check_grads
-from oracles import assert_no_tf32, close, jackknife_plus
+from oracles import assert_no_tf32, close
 
 import jaxloo as jl
 
@@ -71,14 +71,9 @@ def test_standard_errors(case):
     close(np.asarray(fit.standard_error(case.rows(**case.inputs)))[used], np.sqrt(np.outer(variances, scale)))
 
 
-@pytest.mark.parametrize(
-    "folds", [None, pytest.param(np.arange(N) // 2 % 5, marks=pytest.mark.slow)], ids=["plus", "cv"]
-)
-def test_jackknife(case, folds):
-    labels = np.arange(N) if folds is None else folds
-    refits = np.array([case.predictions(w=W * (labels != label)) for label in labels])
-    got = jl.jackknife_plus(case.smoother(), case.log_lam, case.rows(**case.inputs), 0.8, folds)
-    close(got, jackknife_plus(refits[W > 0], (Y - np.einsum("iit->it", refits))[W > 0], 0.8), 1e-8)
+def test_jackknife(case):
+    got = jl.jackknife_plus(case.smoother(), case.log_lam, case.rows(**case.inputs), 0.8)
+    close(got, case.jackknife_plus(np.arange(N), 0.8), 1e-8)
 
 
 @pytest.mark.parametrize("seed", range(3))

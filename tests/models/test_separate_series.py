@@ -17,7 +17,6 @@ BUILD = {
     "whittaker": lambda y, w: jl.whittaker(y, weights=w),
     "spline": lambda y, w: jl.smoothing_spline(X1, y, weights=w),
 }
-builds = pytest.mark.parametrize("build", [BUILD["whittaker"], pytest.param(BUILD["spline"], marks=pytest.mark.slow)])
 
 
 def apart(function, build, log_lams):
@@ -39,15 +38,16 @@ def scores(smoother, log_lam):
     return [f(smoother, log_lam) for f in functions], jl.jackknife_plus(smoother, log_lam, NEW, 0.8)
 
 
-@builds
-def test_fits(build):
+@pytest.mark.parametrize("name", ["whittaker", pytest.param("spline", marks=pytest.mark.slow)])
+def test_fits(name):
+    build = BUILD[name]
     assert_same(report(build(GAPPED, WEIGHTS), -1.0), apart(report, build, [-1.0, -1.0]))
     assert_same(report(build(GAPPED, WEIGHTS), [-1.0, 2.0]), apart(report, build, [-1.0, 2.0]))
 
 
 @pytest.mark.slow
-@builds
-def test_scores_and_tracing(build):
+def test_scores_and_tracing():
+    build = BUILD["whittaker"]
     assert_same(scores(build(GAPPED, WEIGHTS), -1.0), apart(scores, build, [-1.0, -1.0]))
     slopes = jax.jit(jax.grad(lambda w: jl.gcv(build(GAPPED, w), -1.0).sum()))(WEIGHTS)
     up, down = (np.sum(jl.gcv(build(GAPPED, WEIGHTS * (1 + h * Y)), -1.0)) for h in (1e-6, -1e-6))

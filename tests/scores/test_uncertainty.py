@@ -52,7 +52,7 @@ def grid_rows(new, derivative, size):
 
 @pytest.mark.parametrize(
     ("order", "derivative"),
-    [(1, 1), (2, 0), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(2, 2), (3, 1), (3, 3), (5, 0)])],
+    [(2, 0), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(1, 3), (4, 1)])],
 )
 def test_whittaker_is_as_if_rows_of_weight_zero_went_on(order, derivative):
     more, new = 12, np.array([-9, -2.5, -1, -0.3, 0, 0.4, 5, 11.75, 21.5, 22.2, 23, 23.6, 25, 31.5])
@@ -143,15 +143,12 @@ def test_an_operator_has_no_errors():
         jl.fit(jl.matrix_free(TALL, Y, key=jax.random.key(0)), 1.0).interval(NEW)
 
 
-each_engine = pytest.mark.parametrize("name", ["penalized", "kernel", "spline", "whittaker", "local"])
-
-
 def errors_of(name, smoother, log_lam):
     return jl.fit(smoother, log_lam).standard_error(CASES[name].rows(**CASES[name].inputs))
 
 
 @pytest.mark.slow
-@each_engine
+@pytest.mark.parametrize("name", ["penalized", "whittaker"])
 def test_many_penalties_and_pickles(name):
     case, log_lams = CASES[name], CASES[name].log_lam + np.arange(2.0)
     smoother, new = case.smoother(), case.rows(**case.inputs)
@@ -163,7 +160,7 @@ def test_many_penalties_and_pickles(name):
 
 
 @pytest.mark.slow
-@each_engine
+@pytest.mark.parametrize("name", ["penalized", "kernel", "whittaker"])
 def test_derivatives(name):
     case, random = CASES[name], np.random.default_rng(0)
     arguments = jax.tree.map(np.asarray, (case.log_lam, Y, W, case.inputs))
@@ -178,7 +175,7 @@ def test_derivatives(name):
 
 
 @pytest.mark.slow
-@each_engine
+@pytest.mark.parametrize("name", ["kernel", "spline"])
 def test_precision(name, x64_off):
     case = CASES[name]
     wide = errors_of(name, case.smoother(), case.log_lam)

@@ -40,6 +40,10 @@ class Case(NamedTuple):
     def predictions(self, y=Y, w=W):
         return self.refit(y, w, None if self.log_lam is None else np.exp(self.log_lam), **self.inputs)
 
+    def jackknife_plus(self, folds, level):
+        refits = np.array([self.predictions(w=W * (folds != label)) for label in folds])
+        return oracles.jackknife_plus(refits[W > 0], (Y - np.einsum("iit->it", refits))[W > 0], level)
+
 
 def ridge(X, log_lam, groups=None, intercept=True, **more):
     def refit(y, w, lam, X):

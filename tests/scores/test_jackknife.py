@@ -54,6 +54,23 @@ def test_a_local_fit_that_a_few_rows_settle():
     close(jl.jackknife_plus(jl.local_polynomial(X1, Y), np.log(0.06), new, 0.96), want, 1e-7)
 
 
+@pytest.mark.parametrize("folds", [None, pytest.param(np.arange(N) // 2 % 5, marks=pytest.mark.slow)])
+def test_a_factor_that_is_eliminated(folds, monkeypatch):
+    data, new = {"x": X1, "g": np.arange(N) % 7}, {"x": [0.1, 2, 5], "g": [1, 99, 6]}
+    terms, offset = [jl.spline("x", k=5), jl.factor("g", random=True)], np.cos(X1)
+
+    def ends():
+        model = jl.additive(data, Y[:, 0], terms, weights=W, offset=offset)
+        return type(model), jl.jackknife_plus(model, [0.0, 1.0], new, 0.8, folds, offset=1.0)
+
+    with_columns, want = ends()
+    monkeypatch.setattr("jaxloo._models.additive.model.MANY_LEVELS", 2)
+    monkeypatch.setattr(jackknife, "CHUNK_NUMBERS", 1)
+    eliminated, got = ends()
+    assert eliminated is not with_columns
+    close(got, want)
+
+
 def test_refusals():
     exact = jl.ridge(TALL, Y)
     for smoother, message in [

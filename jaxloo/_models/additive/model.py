@@ -1,6 +1,6 @@
 """`additive`, and how its fit predicts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -16,7 +16,7 @@ from jaxloo._core.control import take
 from jaxloo._core.precision import narrowed
 from jaxloo._core.small import in_numpy_if_on_host
 from jaxloo._core.tree import fetched, is_concrete, is_numpy, namespace, static
-from jaxloo._core.types import ArrayLike, Numbers, PyTree
+from jaxloo._core.types import ArrayLike, Numbers, PyTree, T
 from jaxloo._inputs import check_memory
 from jaxloo._inputs.frames import Names
 from jaxloo._inputs.options import check_flag
@@ -89,6 +89,9 @@ class AdditivePredictor(Predictor):
 
     def run(self, parameters: Parameters, new: NewRows, one_target: bool) -> Array:
         return self.predict(parameters, new)  # which takes either shape, and compiles if it should
+
+    def map_new(self, function: Callable[[NewRows], T], new: NewRows, rows: int) -> T:
+        return super().map_new(lambda columns: function(new._replace(columns=columns)), new.columns, rows)
 
     def uncentring(self) -> Array:
         centre = fetched(self.centre)

@@ -1,17 +1,20 @@
 """Other forms of a `FamilyHat`: with a large factor, with estimated leverages, and as a surrogate."""
 
 import functools
+from collections.abc import Callable
 
 from jax import Array
 
+from jaxloo._contract.predictor import Predictor
 from jaxloo._contract.smoother import Loss
 from jaxloo._core.control import take
 from jaxloo._core.types import PyTree
 from jaxloo._inputs.folds import Folds
-from jaxloo._linalg.arithmetic import divide
+from jaxloo._linalg.arithmetic import divide, masked
 from jaxloo._linalg.factorisations import inverted
 from jaxloo._models.glm.levels import LevelProblem
 from jaxloo._models.glm.solution import Anchor, FamilyHat
+from jaxloo._models.glm.span import joined
 
 
 class LevelHat(FamilyHat):
@@ -50,6 +53,26 @@ class LevelHat(FamilyHat):
         (codes, values), t = predictor.level_entries(new), predictor.predict(self._of_basis, new)  # type: ignore[attr-defined]
         between = (t @ self.newton * take(E, codes)).sum(axis=1) * self.xp.exp(-self.log_unit)
         return super().prediction_variances(new) + values * (values * take(self.level_variances(), codes) - 2 * between)
+
+    def fold_residuals(self, folds: Folds) -> tuple[Array, Array]:
+        return self.fold_losses(folds, lambda errors: errors)
+
+    def prediction_weights(self, predictor: Predictor) -> tuple[Callable[[PyTree], Array], int]:
+        """For the Gaussian family: a level's own share of each row, and the basis's beside the level's mean."""
+        problem, levels, E, of_basis = self.problem, self.problem.levels, self.problem.means(self.gram), self._of_basis
+        if problem.span.width != self.gaussian.basis.width:  # a change in the columns has widened it
+            raise TypeError("With a factor of many levels, jackknife_plus has no derivative in the columns.")
+        within, inverses = joined(problem.span.parts) - levels.times(E), 1 / (self.gram.diagonal + problem.lam)
+
+        def weights(new: PyTree) -> Array:
+            codes, values = predictor.level_entries(new)  # type: ignore[attr-defined]
+            t = predictor.predict(of_basis, new) - values[:, None] * problem.keep(take(E, codes).T).T
+            own = masked(
+                (values * take(inverses, codes))[:, None] * levels.values[None], codes[:, None] == levels.codes[None]
+            )
+            return problem.w[None] * (own + t @ self.newton @ within.T)
+
+        return weights, 1
 
 
 class ProbedFamilyHat(FamilyHat):

@@ -36,7 +36,7 @@ def _crossed(information: Unrolled, gap: Gap, lam: Array) -> Unrolled:
     for precision, entries in ((lam * h / 4, [a, zero, zero, b]), (lam * h / 12, [a, zero, zero, -b])):
         crossed = crossed.absorb(precision, [*entries, zero])[0]
     for j, (precision, tail) in enumerate(information.rows):
-        f, slope, bend = [*[zero] * j, zero + 1, *tail[:-1]]
+        f, slope, bend = [zero] * j + [zero + 1] + tail[:-1]
         old, new = f * h * h / 6 - slope * h / 2 + bend, f * h * h / 3 - slope * h / 2
         crossed = crossed.absorb(precision, [a * old, f, slope - f * h, b * new, zero])[0]
     return crossed

@@ -62,6 +62,10 @@ def test_folds_with_a_buffer(case):
 
 def test_standard_errors(case):
     """In the rows, the posterior variance of a fit is h/w, and its sampling variance is Σh²/w."""
+    if not case.intervals:
+        with pytest.raises(TypeError, match="Standard errors need"):
+            jl.fit(case.smoother(), case.log_lam).standard_error(case.rows(**case.inputs))
+        return
     hat, used = case.predictions(y=np.eye(N)), W > 0
     scale = W @ (Y - hat @ Y) ** 2 / (COUNT - np.trace(hat))
     smoother = case.smoother()
@@ -72,6 +76,10 @@ def test_standard_errors(case):
 
 
 def test_jackknife(case):
+    if not case.intervals:
+        with pytest.raises(TypeError, match="jackknife_plus needs"):
+            jl.jackknife_plus(case.smoother(), case.log_lam, case.rows(**case.inputs))
+        return
     got = jl.jackknife_plus(case.smoother(), case.log_lam, case.rows(**case.inputs), 0.8)
     close(got, case.jackknife_plus(np.arange(N), 0.8), 1e-8)
 

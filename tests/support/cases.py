@@ -35,6 +35,7 @@ class Case(NamedTuple):
     differentiated: tuple = ()  # besides LOO; compiling is slow, so each engine is differentiated in only some row
     ordered: bool = False  # whether rows are tied to their positions
     folds: bool = True  # whether it serves `fold_cv`; if not, it must say so
+    intervals: bool = True  # the same for standard errors and `jackknife_plus`
 
     def smoother(self, y=Y, w=W, **changed):
         return self.build(y, w, **{**self.inputs, **changed})
@@ -171,7 +172,7 @@ CASES = {
     ),
     "local": local(X1, 2, -0.5, differentiated=("gcv",)),
     "local-2d": local(TALL[:, :2], 1, np.array([0.0, 0.5])),
-    "extended": the_manuals_smoother(),
+    "extended": the_manuals_smoother()._replace(intervals=False),
     "additive": Case(
         {"X": INSIDE},
         lambda y, w, X: jl.additive(X, y, [jl.spline(0, k=6), jl.spline(1, k=6), jl.linear(2)], weights=w),

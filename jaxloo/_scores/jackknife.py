@@ -15,6 +15,7 @@ from jaxloo._core.types import ArrayLike, Numbers, PyTree
 from jaxloo._inputs.folds import Folds
 from jaxloo._inputs.options import check_share
 from jaxloo._linalg.selection import smallest
+from jaxloo._scores.built_in import takes_tuned
 from jaxloo._scores.dispatch import evaluate, read_log_lam
 from jaxloo._scores.fit import Interval, read_offset, with_offset
 from jaxloo._scores.folds import read_folds
@@ -36,6 +37,7 @@ class _Question(NamedTuple):
     errors: Folds | _Errors | None  # or how to find them
 
 
+@takes_tuned
 def jackknife_plus(
     smoother: Smoother,
     log_lam: ArrayLike = None,

@@ -148,3 +148,10 @@ def test_probes(case):
     )
     scores = np.array([jl.loo(estimated, case.log_lam) for estimated in draws])
     assert abs(scores.mean() - jl.loo(model, case.log_lam)) < scores.std()  # any bias is lost in one draw's noise
+
+
+def test_the_error_of_probes():
+    case = CASES["binomial"]
+    draws = [jl.hutchinson(case.model(), key=jax.random.key(seed)) for seed in range(40)]
+    spread = np.std([jl.loo(estimated, case.log_lam) for estimated in draws])
+    assert 0.6 < np.mean([jl.probe_error(estimated, case.log_lam) for estimated in draws]) / spread < 1.6

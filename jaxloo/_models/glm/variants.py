@@ -43,12 +43,14 @@ class LevelHat(FamilyHat):
 
     def level_covariances(self) -> tuple[Array, Array]:
         """Of u with what `coefficient_covariance` covers, and with itself."""
+        self._check_unperturbed()
         xp, parameters, E = self.xp, self._of_basis, self.problem.means(self.gram)
         t = xp.concatenate([parameters["level"][None], parameters["coef"]])
         own = xp.diag(1 / (self.gram.diagonal + self.problem.lam)) + E @ self.covariance @ E.T
         return -xp.exp(-self.log_unit) * (t @ self.newton @ E.T), xp.exp(-self.log_unit) * own
 
     def prediction_variances(self, new: PyTree) -> Array:
+        self._check_unperturbed()
         predictor, E = self.gaussian.model.predictor(), self.problem.means(self.gram)
         (codes, values), t = predictor.level_entries(new), predictor.predict(self._of_basis, new)  # type: ignore[attr-defined]
         between = (t @ self.newton * take(E, codes)).sum(axis=1) * self.xp.exp(-self.log_unit)
@@ -104,7 +106,7 @@ class ProbedFamilyHat(FamilyHat):
         return self.gaussian.basis.pinned & self.weights.counted
 
     def complements(self) -> Array:
-        return self.xp.where(self._undefined, 0, self._estimates[1])
+        return self.xp.where(self._undefined, 0, self.xp.where(self.weights.counted, self._estimates[1], 1))
 
     def fold_losses(self, folds: Folds, loss: Loss | None) -> tuple[Array, Array]:
         raise TypeError("fold_cv and exact=True need an exact smoother, and this one estimates its leverages.")

@@ -68,7 +68,7 @@ class Family(Tree):
         log_weights = xp.log(xp.where(weights.counted, weights.values, 1)).sum()
         return (contrasts * (1 + xp.log(2 * math.pi * deviance / contrasts)) - log_weights) / 2
 
-    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+    def aic(self, y: Array, w: Array, deviance: float) -> Array | float:
         """−2·log likelihood, plus 2 for an estimated scale, from the counted rows. NaN if there is no closed form."""
         return np.nan
 

@@ -71,7 +71,10 @@ def map_blocks(function: Callable[..., T], arrays: PyTree, count: int, axis: int
 
 def _split(arrays: PyTree, count: int, axis: int = 0) -> Iterator[PyTree]:
     leaves, structure = jax.tree.flatten(arrays)
-    return map(structure.unflatten, zip(*(np.array_split(leaf, count, axis) for leaf in leaves), strict=True))
+    return (
+        jax.tree.unflatten(structure, block)
+        for block in zip(*(np.array_split(leaf, count, axis) for leaf in leaves), strict=True)
+    )
 
 
 def sum_rows(function: Callable[..., T], weights: Array, *arrays: PyTree, width: int | None = None) -> T:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloo._core.tree import is_numpy, namespace
+from jaxloo._core.types import Numbers
 
 
 def divide(numerator: Array | float, denominator: Array, where: Array | None = None, otherwise: float = 0.0) -> Array:
@@ -16,7 +17,7 @@ def divide(numerator: Array | float, denominator: Array, where: Array | None = N
     return xp.where(where, numerator / xp.where(where, denominator, 1), otherwise)
 
 
-def masked(array: Array, mask: Array | bool) -> Array:
+def masked(array: Array, mask: Numbers | np.bool_ | bool) -> Array:
     """`array` times a mask of the same rank, or one flag. Unlike `where`, it keeps NaN."""
     return array * namespace((array, mask)).asarray(mask, array.dtype)
 

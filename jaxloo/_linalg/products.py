@@ -39,7 +39,7 @@ def gram(
     """AᵀWA for A = transform(rows). Weights that may be negative, or have derivatives, are `signed`."""
 
     def panels(w: Array, block: PyTree) -> list[Array]:
-        A = transform(block)
+        A: PyTree = transform(block)
         if is_numpy((w, A)) and not signed:
             # NumPy sees for itself that this product is symmetric.
             A = A if (w == 1).all() else np.multiply(A, np.sqrt(w)[:, None], out=None if A is block else A)
@@ -65,7 +65,7 @@ def times(rows: Array, transform: Callable[[Array], Array], *matrices: Array) ->
     if not is_numpy((rows, matrices)):
         return map_rows(lambda block: tuple(transform(block) @ matrix for matrix in matrices), rows)
 
-    def fill(block: np.ndarray, *parts: np.ndarray) -> tuple[()]:
+    def fill(block: Array, *parts: np.ndarray) -> tuple[()]:
         block = transform(block)
         for matrix, part in zip(matrices, parts, strict=True):
             np.matmul(block, matrix, out=part)

@@ -95,8 +95,8 @@ class AdditiveFit(Fit):
         columns = table.rows.used_by(layout.term) if new is None else table.read(new, [layout.term])
         span, incomplete = slice(1 + layout.start, 1 + layout.stop), table.incomplete if new is None else None
         if layout.apart:
-            arrays = design, self.parameters["levels"], self.source.evaluate(_level_variances), self.scale, columns
-            return self.answer(_partial_of_levels, *arrays, incomplete)
+            effects, variances = self.parameters["levels"], self.source.evaluate(_level_variances)
+            return self.answer(_partial_of_levels, design, effects, variances, self.scale, columns, incomplete)
         block = fetched(self.centred_covariance)[span, span]
         arrays = (self.predictor.replace(table=None), self.parameters["coef"], block, self.scale, columns, incomplete)
         return answer(

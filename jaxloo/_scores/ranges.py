@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array, lax
 
@@ -39,7 +40,7 @@ def log_lam_range(smoother: Model) -> tuple[Array, Array]:
     """
     check_penalised(smoother, "log_lam_range")
     padded, _ = with_padding(smoother.prepared(), None)
-    return answer(smoother.dtype, lambda: tuple(map(smoother.user_shape, ranges_of(padded).box)))
+    return answer(smoother.dtype, lambda: jax.tree.map(smoother.user_shape, ranges_of(padded).box))
 
 
 def ranges_of(model: Model) -> Ranges:

@@ -338,7 +338,7 @@ def factor(column: Column | Sequence[Column], *, random: bool = False, levels: A
     'factor(school)'
     """
     listed = None if levels is None else tuple(read_labels("levels", levels, len(levels))[0].tolist())
-    columns = read_columns(*column) if isinstance(column, list | tuple) else read_columns(column)
+    columns = read_columns(*(column if isinstance(column, list | tuple) else [column]))
     if not columns or len(set(columns)) < len(columns) or (len(columns) > 1 and listed):
         raise ValueError(f"factor takes one column, or different ones and no levels, but has {column!r}.")
     grouping = columns if len(columns) > 1 else columns[0]

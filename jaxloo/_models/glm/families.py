@@ -16,7 +16,7 @@ from jaxloo._core.control import stop_gradient, while_loop
 from jaxloo._core.precision import eps
 from jaxloo._core.small import padded_to, rounded_up
 from jaxloo._core.tree import is_concrete, is_numpy, namespace, static
-from jaxloo._core.types import ArrayLike, Numbers
+from jaxloo._core.types import ArrayLike, Numbers, T
 from jaxloo._inputs import read_labels, read_numbers
 from jaxloo._inputs.weights import Weights
 from jaxloo._linalg.arithmetic import masked
@@ -48,7 +48,7 @@ class Gaussian(Family):
     def level(self, y: Array, shares: Array, offset: Array) -> Array:
         return shares @ (y - offset)
 
-    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+    def aic(self, y: Array, w: Array, deviance: float) -> Array | float:
         return len(y) * (1 + np.log(2 * np.pi * deviance / len(y))) - np.log(w).sum() + 2
 
 
@@ -78,7 +78,7 @@ class Binomial(Family):
     def level(self, y: Array, shares: Array, offset: Array) -> Array:
         return namespace(y).log((shares @ y) / (shares @ (1 - y))) - shares @ offset
 
-    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+    def aic(self, y: Array, w: Array, deviance: float) -> Array | float:
         choices = gammaln(w + 1) - gammaln(w * y + 1) - gammaln(w - w * y + 1)
         return deviance - 2 * np.sum(choices + w * (xlogy(y, y) + xlogy(1 - y, 1 - y)))
 
@@ -157,7 +157,7 @@ class Multinomial(Family):
     def level(self, y: Array, shares: Array, offset: Array) -> Array:
         return self.contrasts.astype(y.dtype) @ namespace(y).log(shares @ self.observed(y)) - shares @ offset
 
-    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+    def aic(self, y: Array, w: Array, deviance: float) -> Array | float:
         return deviance
 
 
@@ -198,7 +198,7 @@ class Poisson(LogLink):
     def curvature_slope(self, y: Array, eta: Array, q: Array) -> Array:
         return self.mean(eta) * q[:, 0]
 
-    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+    def aic(self, y: Array, w: Array, deviance: float) -> Array | float:
         return deviance - 2 * w @ (xlogy(y, y) - y - gammaln(y + 1))
 
 
@@ -249,7 +249,7 @@ class Gamma(LogLink):
         shift = shift - slope / stop_gradient(curvature)
         return super().minus_log_likelihood(y, weights, deviance, contrasts) + excess(shift, shapes)
 
-    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+    def aic(self, y: Array, w: Array, deviance: float) -> Array | float:
         shape = w.sum() / deviance  # as in R
         return shape * deviance + w @ (2 * np.log(y) + np.log(2 * np.pi / shape) + 2 * stirling_remainder(shape)) + 2
 
@@ -301,7 +301,7 @@ class NegativeBinomial(LogLink):
         theta = self._theta
         return stirling_remainder(y + theta) - stirling_remainder(theta) - namespace(y).log1p(y / theta) / 2
 
-    def aic(self, y: np.ndarray, w: np.ndarray, deviance: float) -> float:
+    def aic(self, y: Array, w: Array, deviance: float) -> Array | float:
         return Poisson().aic(y, w, deviance) - 2 * w @ self._over_poisson(y)
 
 
@@ -402,7 +402,7 @@ class Custom(Family):
         return xp.sinh(while_loop(lambda state: state[1] > eps(y), halve, start)[0])
 
 
-def _in_jax(program: Callable[..., Array], function: Callable[..., Array], *arrays: Array) -> Array:
+def _in_jax(program: Callable[..., T], function: Callable[..., Array], *arrays: Array) -> T:
     """A user's function of each cell. NumPy's arrays are padded for it, and its results go back to NumPy."""
     if not is_numpy(arrays):
         return program(function, arrays)

@@ -87,7 +87,7 @@ def _iterate(problem: Problem, v: Array | None, near: Mode | None) -> Mode:
         eased = xp.where((state.damping > _LEAST_DAMPING**2) & ~settled, state.damping / _DAMPING_FACTOR, 0)
         failed = fresh & (fraction == 0)
         return _State(
-            mode=Mode(*moved[:2], gram, newton),
+            mode=Mode(moved[0], moved[1], gram, newton),
             eta=moved[2],
             size=size,
             stale=settled | (fraction < 1) | ~((rate < 1) & (remaining > 1) & (remaining < passes + 1)),

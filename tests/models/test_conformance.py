@@ -60,6 +60,30 @@ def test_folds_with_a_buffer(case):
     close(jl.fold_cv(case.smoother(), case.log_lam, folds, buffer=1), np.average(errors**2, 0, W), 1e-8)
 
 
+def test_standard_errors(case):
+    """In the rows, the posterior variance of a fit is h/w, and its sampling variance is Σh²/w."""
+    if not case.intervals:
+        with pytest.raises(TypeError, match="Standard errors need"):
+            jl.fit(case.smoother(), case.log_lam).standard_error(case.rows(**case.inputs))
+        return
+    hat, used = case.predictions(y=np.eye(N)), W > 0
+    scale = W @ (Y - hat @ Y) ** 2 / (COUNT - np.trace(hat))
+    smoother = case.smoother()
+    variances = np.diag(hat)[used] / W[used] if smoother.symmetric else hat[np.ix_(used, used)] ** 2 @ (1 / W[used])
+    fit = jl.fit(smoother, case.log_lam)
+    close(fit.scale, scale)
+    close(np.asarray(fit.standard_error(case.rows(**case.inputs)))[used], np.sqrt(np.outer(variances, scale)))
+
+
+def test_jackknife(case):
+    if not case.intervals:
+        with pytest.raises(TypeError, match="jackknife_plus needs"):
+            jl.jackknife_plus(case.smoother(), case.log_lam, case.rows(**case.inputs))
+        return
+    got = jl.jackknife_plus(case.smoother(), case.log_lam, case.rows(**case.inputs), 0.8)
+    close(got, case.jackknife_plus(np.arange(N), 0.8), 1e-8)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_scale_shift_order_and_deletion(case, answers, seed):
     random, base = np.random.default_rng(seed), answers(case.smoother(), case.log_lam)

@@ -47,7 +47,7 @@ def drawable(values: np.ndarray) -> np.ndarray:
 
 def cloud(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
     crowding = min(1, _FEW_POINTS / max(y.size, 1)) ** 0.25
-    own = {"alpha": max(0.7 * crowding, 0.1), "ms": max(7 * crowding, 2), "mew": 0}
+    own = {"alpha": max(0.7 * crowding, 0.2), "ms": max(7 * crowding, 3.5), "mew": 0}
     ax.plot(x, y, ".", rasterized=y.size > _MOST_VECTOR_POINTS, **own | style)
 
 

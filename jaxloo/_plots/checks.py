@@ -11,6 +11,7 @@ from jaxloo._core.types import ArrayLike
 from jaxloo._inputs import check_count
 from jaxloo._inputs.axis import read_covariate
 from jaxloo._models.additive.table import key
+from jaxloo._models.series.separate import SeparateSeries
 from jaxloo._plots.canvas import BAND, CURVE_POINTS, GUIDE, axes, cloud, drawable, finish
 from jaxloo._plots.labels import label_point
 from jaxloo._plots.residuals import deviances, standardised
@@ -30,9 +31,9 @@ def residuals(
 ) -> Axes:
     """Residuals against η or a covariate, with their running mean. A right model leaves an even band about zero.
 
-    Binomial, multinomial, Poisson, negative binomial and gamma fits have quantile residuals, Φ⁻¹(F(y)), drawn at random
-    within each step of F. Tweedie fits, and counts that are not whole, have deviance residuals. Gaussian and Huber fits
-    have √w·e over its root mean square, and a custom family has the same of −∂d/∂η.
+    A family with a distribution function F has quantile residuals, Φ⁻¹(F(y)), drawn at random within each step of F.
+    Counts that are not whole have deviance residuals. Gaussian and Huber fits have √w·e over its root mean square, and
+    a custom family has the same of −∂d/∂η.
 
     Args:
         fit: a fit, or a result of `tune`.
@@ -152,12 +153,15 @@ def leverage(smoother: Smoother, log_lam: ArrayLike = None, *, labelled: int = 3
             "LOO deviance residual",
         )
     rows, h = np.flatnonzero(w), np.broadcast_to(h.reshape(len(h), -1), r.shape)
+    if isinstance(smoother, SeparateSeries):
+        h, w = np.where(h > 0, h, np.nan), np.asarray(smoother.response.summary.own.weights.values)  # each has its gaps
     undefined = np.count_nonzero((np.isnan(r) & (h > 0))[rows].any(axis=1))
     ax = axes(ax, f"leverage ({undefined} at 1, not shown)" if undefined else "leverage", name)
     ax.axhline(0, **GUIDE)
     cloud(ax, h[rows], r[rows])
-    pull = np.nan_to_num(w[:, None] * h * r**2)
+    pull = np.nan_to_num(w.reshape(len(w), -1) * h * r**2)
     for row in rows[np.argsort(-pull[rows].max(axis=1))[:labelled]]:
-        if np.isfinite(r[row, target := pull[row].argmax()]):
+        target = pull[row].argmax()
+        if np.isfinite(h[row, target] + r[row, target]):
             label_point(ax, str(row), h[row, target], r[row, target])
     return finish(ax)

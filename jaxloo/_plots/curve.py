@@ -71,6 +71,7 @@ def curve(
         name, distances, values_at = _variable(sample)
         distances, points = distances[sample.counted], _POINTS_PER_DF * np.max(np.asarray(fit.df))
         grid = np.linspace(distances.min(), distances.max(), int(np.clip(points, CURVE_POINTS, _MOST_POINTS)))
+        grid = np.union1d(grid, distances) if len(distances) <= len(grid) else grid  # so that no corner is cut
         x, new, rows = values_at(distances), values_at(grid), np.arange(len(grid))
         along = drawable(new)
     else:

@@ -18,7 +18,7 @@ from jaxloo._scores.summary import printable
 _LONGEST = 28  # characters of a name; more would leave a panel no room for its data
 _WIDEST = 36  # characters in a line of a title or an axis's label, which then stays within a small panel
 _POINTS_PER_INCH = 72
-_LINE, _GAP = 1.1, 0.6  # in ems: a label's height, and the space between two that are side by side
+_LINE, _GAP = 1.1, 0.9  # in ems: a label's height, and the space between two that are side by side
 _MOST_AVOIDED = 5000  # points that a label keeps clear of; they mark out where the rest are
 # Where a point's label may go, nearest first: rings of offsets, in points.
 _OFFSETS = [

@@ -97,8 +97,8 @@ def terms(
         figure = pyplot.figure(figsize=(_PANEL[0] * columns, _PANEL[1] * rows), layout="constrained")
     for place, effect in enumerate(panels, 1):
         ax, own = figure.add_subplot(rows, columns, place), np.ravel(df[effect.term.name])
-        heading = f"{effect.term.name}, df {own[sample.columns[0] if len(own) > 1 else 0]:.1f}"
-        _title(ax, heading, *_draw(effect, rug, too_far, ax).get_title("left").splitlines())
+        heading = f"{wrapped(effect.term.name)}, df {own[sample.columns[0] if len(own) > 1 else 0]:.1f}"
+        _title(ax, heading, _draw(effect, rug, too_far, ax).get_title("left"))
     return figure
 
 
@@ -113,7 +113,7 @@ def _panels(effect: Effect) -> list[Effect]:
 
 
 def _title(ax: Axes, *lines: str) -> None:
-    ax.set_title("\n".join(map(wrapped, lines)), loc="left", fontsize="medium", parse_math=False)
+    ax.set_title("\n".join(filter(None, lines)), loc="left", fontsize="medium", parse_math=False)
 
 
 def _draw(effect: Effect, rug: bool, too_far: float, ax: Axes | None) -> Axes:
@@ -121,7 +121,7 @@ def _draw(effect: Effect, rug: bool, too_far: float, ax: Axes | None) -> Axes:
         return finish(_contours(_panels(effect)[0], rug, too_far, ax))
     ax = _curves(effect, rug, ax) if effect.drawn else draw_levels(effect, ax)
     if effect.held:
-        _title(ax, describe(effect.held))
+        _title(ax, wrapped(describe(effect.held)))
     return finish(ax)
 
 
@@ -170,5 +170,5 @@ def _contours(effect: Effect, rug: bool, too_far: float, ax: Axes | None) -> Axe
     if rug:
         cloud(ax, *map(drawable, in_units(data).values()), color="k", ms=2.5)
     if title := ", ".join(filter(None, [*map(short, effect.sample.classes), describe(effect.held)])):
-        _title(ax, title)
+        _title(ax, wrapped(title))
     return ax

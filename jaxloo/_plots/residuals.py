@@ -4,12 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.stats
-from scipy.special import ndtri
+from scipy.special import gammainc, gammaincc, ndtri
 
 from jaxloo._contract.family import Family
-from jaxloo._models.glm.families import Binomial, Custom, Gamma, LogLink, Multinomial, NegativeBinomial, Poisson
+from jaxloo._models.glm.families import (
+    Binomial,
+    Custom,
+    Gamma,
+    LogLink,
+    Multinomial,
+    NegativeBinomial,
+    Poisson,
+    Tweedie,
+)
 from jaxloo._plots.sample import Sample
 
+_TERMS, _DEVIATIONS = 100, 8  # of Tweedie's series: how many, and how far either side of the mean count
 _WHOLE = 1e-6  # how far, for its size, float32 may leave a count from a whole number
 
 
@@ -54,9 +64,11 @@ def _tails(sample: Sample) -> np.ndarray | None:
         before, own, after = ((shares * f(order, y[:, None])).sum(axis=1) for f in (np.less, np.equal, np.greater))
         return np.array([[before, before + own], [after + own, after]])
     mean, total, step = sample.own(sample.fit.fitted)[:, 0], np.round(w * y), 1
+    dispersion = np.ravel(sample.fit.scale)[sample.columns[0]] / w
+    if isinstance(family, Tweedie):
+        return _tweedie_tails(y, mean, dispersion, float(family.power))
     if isinstance(family, Gamma):
-        shape = w / np.ravel(sample.fit.scale)[sample.columns[0]]
-        law, total, step = scipy.stats.gamma(shape, scale=mean / shape), y, 0
+        law, total, step = scipy.stats.gamma(1 / dispersion, scale=mean * dispersion), y, 0
     elif not _is_whole(w * y):
         return None
     elif isinstance(family, Binomial) and _is_whole(w):
@@ -69,6 +81,18 @@ def _tails(sample: Sample) -> np.ndarray | None:
     else:
         return None
     return np.array([[tail(total - step), tail(total)] for tail in (law.cdf, law.sf)])
+
+
+def _tweedie_tails(y: np.ndarray, mean: np.ndarray, dispersion: np.ndarray, power: float) -> np.ndarray:
+    """y is the sum of a Poisson number of gamma draws. If that number has a wide range, even steps stand for it."""
+    rate, shape = mean ** (2 - power) / (dispersion * (2 - power)), (2 - power) / (power - 1)
+    scaled, reach = y * rate * shape / mean, _DEVIATIONS * np.sqrt(rate)
+    first, step = np.maximum(np.floor(rate - reach), 1), np.ceil(2 * reach / _TERMS)
+    below, above = np.exp(-rate), np.zeros_like(rate)
+    for term in range(_TERMS):
+        share = step * scipy.stats.poisson.pmf(count := first + step * term, rate)
+        below, above = below + share * gammainc(count * shape, scaled), above + share * gammaincc(count * shape, scaled)
+    return np.array([[np.where(y > 0, below, 0), below], [np.where(y > 0, above, 1), above]])
 
 
 def _is_whole(values: np.ndarray) -> bool:

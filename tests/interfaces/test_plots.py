@@ -98,6 +98,11 @@ DRAWS = {
     "poisson": ("poisson", random.poisson(TRIALS * MEAN) / TRIALS),
     "gamma": ("gamma", random.gamma(TRIALS, MEAN / TRIALS)),
     "negative": (jl.families.negative_binomial(0.5), random.negative_binomial(TRIALS / 2, 1 / (1 + 2 * MEAN)) / TRIALS),
+    "few draws": (jl.families.tweedie(1.5), random.gamma(random.poisson(TRIALS * MEAN**0.5), MEAN**0.5 / TRIALS)),
+    "many draws": (
+        jl.families.tweedie(1.5),
+        random.gamma(random.poisson(900 * TRIALS * MEAN**0.5), MEAN**0.5 / TRIALS),
+    ),
     "multinomial": ("multinomial", random.choice(3, N, p=[0.1, 0.6, 0.3])),
 }
 
@@ -159,7 +164,19 @@ def test_curve_passes_through_the_fit(kind):
     }[kind]()
     data, line = plot.curve(fit := jl.fit(model, -1.0), ax=new_axes(), **given).lines
     close(data.get_xydata(), np.c_[np.arange(40) if kind == "whittaker" else x, own])
-    assert abs(np.interp(data.get_xdata(), *line.get_data()) - fit.fitted).max() < 0.01 * np.ptp(own)
+    close(np.interp(data.get_xdata(), *line.get_data()), fit.fitted)
+
+
+@pytest.mark.slow
+def test_each_series_keeps_its_own_gaps():
+    series = random.normal(size=(30, 2))
+    series[:12, 1] = np.nan
+    model = jl.whittaker(series, weights=np.isfinite(series))
+    assert [np.isfinite(line.get_xdata()).sum() for line in plot.leverage(model, 0.0, ax=new_axes()).lines[1:]] == [
+        30,
+        18,
+    ]
+    close(plot.curve(jl.fit(model, 0.0), target=1, ax=new_axes()).lines[0].get_ydata(), series[12:, 1])
 
 
 def test_errors_name_the_cause():

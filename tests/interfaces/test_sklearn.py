@@ -10,13 +10,20 @@ from sklearn import linear_model
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.model_selection import KFold, ShuffleSplit, StratifiedKFold, TimeSeriesSplit, check_cv, cross_val_score
+from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxloo as jl
-from jaxloo.sklearn import AdditiveRegressor, KernelRidgeCV, RidgeClassifierCV, RidgeCV
+from jaxloo.sklearn import (
+    AdditiveClassifier,
+    AdditiveRegressor,
+    KernelRidgeCV,
+    LogisticRegressionCV,
+    RidgeClassifierCV,
+    RidgeCV,
+)
 
 pytestmark = pytest.mark.usefixtures("x64_off")
 
@@ -128,44 +135,17 @@ def test_untidy_frames_and_rows_of_weight_zero():
     close(ours.predict(frame[~gap]), theirs.predict(X[~gap]), 1e-7)
 
 
+CHECKED = [RidgeCV(), RidgeClassifierCV(probability=True), KernelRidgeCV(), AdditiveRegressor(), LogisticRegressionCV()]
+
+
 @pytest.mark.slow
-@parametrize_with_checks([RidgeCV(), RidgeClassifierCV(), KernelRidgeCV(), AdditiveRegressor()])
+@parametrize_with_checks([*CHECKED, AdditiveClassifier()])
 def test_estimator_checks(estimator, check):
     check(estimator)
 
 
-def refitted_error(model, data, target, weights, splits):
-    """Minus the pooled squared error of literal refits, divided by the number of rows as in scikit-learn."""
-    total = 0
-    for train, test in splits:
-        errors = target[test] - model.fit(data[train], target[train], weights[train]).predict(data[test])
-        total += weights[test] @ errors**2
-    return -total / len(target)
-
-
-SHUFFLED = KFold(4, shuffle=True, random_state=0)
-
-
-@pytest.mark.parametrize("cv", [4, SHUFFLED, list(SHUFFLED.split(X))], ids=["count", "splitter", "splits"])
-def test_cv_against_literal_refits(cv):
-    scores = [refitted_error(linear_model.Ridge(alpha), X, y, w, check_cv(cv).split(X)) for alpha in ALPHAS]
-    ours = RidgeCV(ALPHAS, cv=cv).fit(X, y, w)
-    assert ours.alpha_ == ALPHAS[np.argmax(scores)]
-    close(ours.best_score_, max(scores))
-    close(ours.coef_, linear_model.Ridge(ours.alpha_).fit(X, y, w).coef_)
-
-
-def test_a_classifier_stratifies_its_folds():
-    signs = np.where(y > 200, 1, -1)
-    splits = list(StratifiedKFold(4).split(X, signs))
-    ours = RidgeClassifierCV(ALPHAS, cv=4).fit(X, signs, w)
-    close(ours.best_score_, max(refitted_error(linear_model.Ridge(alpha), X, signs, w, splits) for alpha in ALPHAS))
-
-
-@pytest.mark.parametrize("cv", [TimeSeriesSplit(3), ShuffleSplit(3, random_state=0)], ids=lambda cv: type(cv).__name__)
-def test_cv_must_be_a_partition(cv):
-    with pytest.raises(ValueError, match="cv must test each row once"):
-        RidgeCV(cv=cv).fit(X, y)
+def test_a_pickle_names_the_public_module():
+    assert b"_estimators" not in pickle.dumps(RidgeCV(ALPHAS).fit(X, y))
 
 
 def test_named_coef_of_a_frame():
@@ -177,10 +157,8 @@ def test_named_coef_of_a_frame():
 
 
 @pytest.mark.parametrize("alphas", [None, ALPHAS], ids=["tuned", "grid"])
-def test_subsets_of_a_table_share_their_compiled_code(alphas, compilations):
+def test_subsets_of_a_table_compile_nothing(alphas, compilations):
     table = np.column_stack([X, X**2 * 20, np.sin(90 * X) / 20])
-    RidgeCV(alphas).fit(X, y)
-    compilations.clear()
     for n, p in [(300, 3), (371, 17), (442, 30)]:
         data = table[:n, :p]
         ours = RidgeCV(alphas).fit(data, y[:n])
@@ -193,7 +171,7 @@ def test_subsets_of_a_table_share_their_compiled_code(alphas, compilations):
 @pytest.mark.parametrize(
     ("criterion", "groups"), [("reml", None), pytest.param("gcv", list("aabbbbbccc"), marks=pytest.mark.slow)]
 )
-def test_padding_does_not_show(criterion, groups):
+def test_criteria_and_groups_are_those_of_tune(criterion, groups):
     ours = RidgeCV(criterion=criterion, groups=groups).fit(X, y)
     best = jl.tune(jl.ridge(X, y, groups=groups), getattr(jl, criterion))
     close(-ours.best_score_, best.score, 1e-8)

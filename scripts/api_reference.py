@@ -18,7 +18,7 @@ SECTIONS = {
     "Tuning": "path Path one_standard_error tune Tuned History tune_jointly TunedJointly Smoother",
 }
 MODULES = {
-    jaxloo.sklearn: "RidgeCV RidgeClassifierCV KernelRidgeCV AdditiveRegressor",
+    jaxloo.sklearn: "RidgeCV RidgeClassifierCV LogisticRegressionCV KernelRidgeCV AdditiveRegressor AdditiveClassifier",
     jaxloo.plot: "path surface convergence leverage partial",
 }
 

@@ -50,7 +50,7 @@ class _Additive(Estimator):
         if self.terms is not None:
             return self.terms
         table, columns = read_table("X", X), inputs.column_names(X) or range(X.shape[1])
-        return [self._default_term(column, table[column], w > 0) for column in columns]
+        return [self._default_term(column, table[column], w > 0) for column in columns]  # type: ignore[arg-type]
 
     def _default_term(self, column: Column, values: ArrayLike, counted: np.ndarray) -> Term:
         cells = inputs.read_cells(f"Column {column!r}", values)

@@ -111,7 +111,7 @@ class Estimator(BaseEstimator):
         elif not choice.converged.all():
             cause = "it ran out of steps, or stopped against undefined scores. Try another criterion, or a grid"
             warnings.warn(f"The search for alpha did not converge: {cause}.", ConvergenceWarning, 3)
-        self.alpha_, self.at_bound_, self.df_ = choice.alpha[()], choice.at_bound[()], _scalar_if_shared(fitted, choice)
+        self.alpha_, self.at_bound_, self.df_ = choice.alpha[()], choice.at_bound[()], fitted.df[()]
         self.best_score_ = choice.score if finite.ndim else float(choice.score)
         self.converged_ = choice.converged & finite if finite.ndim else bool(choice.converged.all() and finite)
         return fitted
@@ -134,8 +134,3 @@ class Estimator(BaseEstimator):
                 "they are left out. Drop or merge them, or use criterion='gcv'"
             )
         return "the model has as many degrees of freedom as there are rows, or y is too large to square"
-
-
-def _scalar_if_shared(fitted: Fit, choice: Choice) -> np.ndarray:
-    """Under a family even one column of y has a df of its own."""
-    return np.asarray(fitted.df).reshape(np.shape(choice.score))[()]

@@ -84,12 +84,12 @@ def choose(
     if smoother.family is None:
         return choice
     smoother = warmed(smoother, np.asarray(choice.log_lam))
-    return choice._replace(smoother=smoother, score=-np.asarray(criterion(smoother, choice.log_lam, **options)))
+    return choice._replace(smoother=smoother, score=negated(np.asarray(criterion(smoother, choice.log_lam, **options))))
 
 
 def _along(smoother: Smoother, grid: np.ndarray, criterion: Criterion, options: dict[str, np.ndarray]) -> np.ndarray:
     """The scores as `tune` would see them: in NumPy where it would be, and raised where one Newton step drifts."""
-    points = np.asarray(read_log_lam(smoother, grid, "alphas", grid=True))
+    points = read_log_lam(smoother, grid, "alphas", grid=True)
     prepared, objective = smoother.prepared(points), read_objective(smoother, criterion, options)
     if smoother.family is None and not mean_score(prepared, objective).in_numpy:
         return np.asarray(path(smoother, grid, criterion, **options).scores)

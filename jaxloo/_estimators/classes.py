@@ -1,5 +1,6 @@
 """From labels to numbers, and from a model's link back to labels and probabilities."""
 
+from abc import abstractmethod
 from collections.abc import Hashable
 from typing import TypeAlias
 
@@ -45,8 +46,9 @@ class LikelihoodClassifier(ClassifierMixin, Estimator):
 
     class_weight: ClassWeight
 
+    @abstractmethod
     def _link(self, X: ArrayLike) -> np.ndarray:
-        raise NotImplementedError
+        """η at new rows."""
 
     @property
     def _family(self) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxloo._scores.ranges import Ranges
+from jaxloo._scores.ranges import Box
 
 _FINEST_STEP = 2**-8  # in log λ, where a smooth score is within about a millionth of its best
 _FINEST_STEP_OF_SEVERAL = 2**-4  # each halving then costs two scores for every penalty
@@ -27,9 +27,11 @@ class Found(NamedTuple):
     at_bound: np.ndarray
 
 
-def compass_search(merit: Callable[[np.ndarray], Merit], start: np.ndarray, ranges: Ranges) -> Found:
-    """Scan all the penalties together from `start`, then step along each axis, by half as much once no step helps."""
-    low, high = np.ceil(ranges.box[0]), np.ceil(ranges.box[1])
+def compass_search(
+    merit: Callable[[np.ndarray], Merit], start: np.ndarray, box: tuple[np.ndarray, np.ndarray], core: Box
+) -> Found:
+    """Scan the core with all the penalties moved together, then step along each axis, halving when no step helps."""
+    low, high = np.ceil(box[0]), np.ceil(box[1])
 
     @functools.cache
     def ranked(point: tuple[float, ...]) -> tuple[float, ...]:
@@ -38,7 +40,7 @@ def compass_search(merit: Callable[[np.ndarray], Merit], start: np.ndarray, rang
     def best_of(*points: np.ndarray) -> np.ndarray:
         return np.array(max((tuple(np.clip(point, low, high)) for point in points), key=ranked))
 
-    top, bottom = np.ceil(np.max(ranges.core[1] - start)), np.floor(np.min(ranges.core[0] - start))
+    top, bottom = np.ceil(np.max(core[1] - start)), np.floor(np.min(core[0] - start))
     x = best_of(*(start + shift for shift in np.arange(top, bottom - 1, -1)))
     step, finest = 1.0, _FINEST_STEP if len(x) == 1 else _FINEST_STEP_OF_SEVERAL
     for _ in range(_MOST_SWEEPS):

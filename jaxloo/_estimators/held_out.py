@@ -1,5 +1,6 @@
 """Choosing λ by a scikit-learn scorer, on rows that the fit has not seen."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -78,12 +79,11 @@ def choose_freely(smoother: Smoother, holdouts: list[Holdout], start: np.ndarray
     """From `start`, which sets the penalties' ratios, and no lower than `least`."""
     with scope_for(smoother.dtype):
         ranges, *others = (ranges_of(model.prepared()) for model in [smoother, *(h.smoother for h in holdouts)])
-    for floor in [least, *(other.floor for other in others)]:
-        ranges = ranges._replace(box=(np.maximum(ranges.box[0], floor), ranges.box[1]))
+    low = functools.reduce(np.maximum, [ranges.box[0], *(other.floor for other in others)], least)
 
     def merit(log_lam: np.ndarray) -> Merit:
         return Merit(*np.mean([holdout.merit(log_lam.reshape(start.shape)) for holdout in holdouts], axis=0))
 
-    found = compass_search(merit, start.ravel(), ranges)
+    found = compass_search(merit, start.ravel(), (low, np.asarray(ranges.box[1])), ranges.core)
     log_lam, at_bound = found.log_lam.reshape(start.shape), found.at_bound.reshape(start.shape)
     return Choice(smoother, log_lam, np.exp(log_lam), np.array(found.score), np.array(found.converged), at_bound)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from abc import abstractmethod
 from typing import Self
 
 import numpy as np
@@ -29,11 +30,12 @@ class LinearEstimator(Estimator):
     fit_intercept: bool
     groups: ArrayLike
     scoring: str | Scorer | None
+    coef_: np.ndarray
+    intercept_: np.ndarray | float
 
-    # A subclass says how its attributes are shaped, and may say more.
-
+    @abstractmethod
     def _set_fit(self, problem: Problem, fitted: Fit) -> None:
-        raise NotImplementedError
+        """Set `coef_` and `intercept_`."""
 
     def _mean(self, link: np.ndarray) -> np.ndarray:
         return link
@@ -42,10 +44,7 @@ class LinearEstimator(Estimator):
         return self.score(X, y, **metadata)
 
     def _link(self, X: ArrayLike) -> np.ndarray:
-        return self._at_rows(self._read_new(X))
-
-    def _at_rows(self, X: Matrix) -> np.ndarray:
-        return X @ self.coef_.T + self.intercept_
+        return self._read_new(X) @ self.coef_.T + self.intercept_
 
     def _problem(self, X: Matrix, y: np.ndarray, coded: np.ndarray, w: np.ndarray, family: str = "gaussian") -> Problem:
         """In float64, as scikit-learn's leave-one-out is."""
@@ -92,7 +91,7 @@ class LinearEstimator(Estimator):
     def _copy_at(self, problem: Problem, smoother: Smoother, log_lam: np.ndarray) -> Self:
         """Fitted at this λ, and taking rows that are already checked."""
         model = copy.copy(self)
-        vars(model)["_read_new"] = lambda X: X
+        model._read_new = lambda X: X  # type: ignore[method-assign]
         model._set_fit(problem, fit(smoother, log_lam))
         return model
 
@@ -124,7 +123,7 @@ class LinearEstimator(Estimator):
 
     def _repeating(self, link: np.ndarray, test: Problem) -> Self:
         model = copy.copy(self)
-        vars(model)["_link"] = lambda X: X
+        model._link = lambda X: X  # type: ignore[method-assign]
         return model
 
     def __sklearn_tags__(self) -> Tags:

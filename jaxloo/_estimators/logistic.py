@@ -77,13 +77,13 @@ class LogisticRegressionCV(LinearEstimator, LikelihoodClassifier):
         problem, routed = self._problem(matrix, y, coded, w, self._family), self._route(X, y, sample_weight, metadata)
         choice = self._choose(problem, problem.smoother(), None if Cs is None else 1 / Cs, routed)
         self._set_fit(problem, self._adopt(choice))
-        self.coef_, self.intercept_ = self.coef_.astype(matrix.dtype), self.intercept_.astype(matrix.dtype)
+        self.coef_, self.intercept_ = self.coef_.astype(matrix.dtype), np.asarray(self.intercept_, matrix.dtype)
         # 1/(1/C) is not always C.
         self.C_ = 1 / self.alpha_ if Cs is None else Cs[(1 / Cs == self.alpha_).reshape(len(Cs), -1).all(1).argmax()]
         return self
 
     def _set_fit(self, problem: Problem, fitted: Fit) -> None:
-        self.coef_, self.intercept_ = problem.coef(fitted).T, np.asarray(fitted.intercept)
+        self.coef_, self.intercept_ = problem.coef(fitted).T, np.atleast_1d(fitted.intercept)
 
     def _mean(self, link: np.ndarray) -> np.ndarray:
         return expit(link) if self._family == "binomial" else softmax(link, axis=1)

@@ -45,11 +45,13 @@ class Problem(NamedTuple):
         return [np.flatnonzero(self.groups == group) for group in range(self.groups.max() + 1)]
 
     def smoother(self) -> Smoother:
-        (n, p), X = self.X.shape, self.X
-        y = self.coded.argmax(axis=1) if self.family == "multinomial" else self.coded
+        (n, p), X, y = self.X.shape, self.X, self.coded
+        if self.family != "gaussian":
+            y = y.argmax(axis=1) if self.family == "multinomial" else y[:, 0]
         if self._by_kernel:
             _check_dense(X, len(self._columns) * n * n)
-            K = np.stack([(part @ part.T).toarray() for part in (X[:, columns] for columns in self._columns)])
+            parts = (scipy.sparse.csr_array(X[:, columns]) for columns in self._columns)
+            K = np.stack([(part @ part.T).toarray() for part in parts])
             K = K[0] if self.groups is None else K
             return kernel_ridge(K, y, weights=self.w, intercept=self.intercept, family=self.family)
         if not isinstance(X, np.ndarray):
@@ -60,7 +62,7 @@ class Problem(NamedTuple):
     def coef(self, fitted: Fit) -> np.ndarray:
         """(columns, targets)."""
         if not self._by_kernel:
-            return np.asarray(fitted.coef)
+            return np.reshape(fitted.coef, (self.X.shape[1], -1))
         duals = np.reshape(fitted.coef, (-1, *self.coded.shape))
         coef = np.empty((self.X.shape[1], self.coded.shape[1]))
         for columns, dual in zip(self._columns, duals, strict=True):

@@ -41,7 +41,7 @@ class _Ridge(LinearEstimator):
         choice = self._choose(problem, problem.smoother(), alphas, routed)
         self._set_fit(problem, self._adopt(choice))
         self.coef_ = self.coef_.astype(dtype, copy=False)
-        self.intercept_ = self.intercept_.astype(dtype) if self.fit_intercept else 0.0
+        self.intercept_ = np.asarray(self.intercept_, dtype)[()] if self.fit_intercept else 0.0
         if self.store_cv_results:
             points = [choice.log_lam] if alphas is None else log_of(alphas)
             results = np.stack([self._loo_results(problem, choice.smoother, x) for x in points], -1, dtype=dtype)

@@ -138,8 +138,9 @@ def test_untidy_frames_and_rows_of_weight_zero():
 CHECKED = [RidgeCV(), RidgeClassifierCV(probability=True), KernelRidgeCV(), AdditiveRegressor(), LogisticRegressionCV()]
 
 
+# The additive classifier has one penalty here, since its default terms would compile for each of the checks' shapes.
 @pytest.mark.slow
-@parametrize_with_checks([*CHECKED, AdditiveClassifier()])
+@parametrize_with_checks([*CHECKED, AdditiveClassifier([jl.factor(0, random=True)])])
 def test_estimator_checks(estimator, check):
     check(estimator)
 

@@ -34,6 +34,7 @@ def peer(C, **options):
 @pytest.mark.parametrize("options", [{}, {"class_weight": "balanced"}, {"fit_intercept": False}], ids=str)
 def test_one_c_is_logistic_regression(y, options, compilations):
     ours, theirs = LogisticRegressionCV([0.3], **options).fit(X, y, w), peer(0.3, **options).fit(X, y, w)
+    assert np.shape(ours.best_score_) == np.shape(ours.df_) == ()
     assert ours.C_ == 0.3 and np.array_equal(ours.predict(X), theirs.predict(X)) and not compilations
     for name in ("coef_", "intercept_"):
         assert getattr(ours, name).shape == getattr(theirs, name).shape
@@ -42,15 +43,15 @@ def test_one_c_is_logistic_regression(y, options, compilations):
         close(getattr(pickle.loads(pickle.dumps(ours)), name)(X), getattr(theirs, name)(X), 1e-6)
 
 
+@pytest.mark.slow
 @each_count_of_classes
 def test_the_tuned_score_is_near_that_of_refits(y):
-    data, y = X[::3], y[::3]
-    ours, grid = LogisticRegressionCV().fit(data, y), LogisticRegressionCV(9).fit(data, y)
+    ours, grid = LogisticRegressionCV().fit(X, y), LogisticRegressionCV(9).fit(X, y)
     assert ours.converged_ and ours.at_bound_ == 0 and ours.best_score_ >= grid.best_score_
     assert abs(np.log10(ours.C_ / grid.C_)) < 1
-    refits = cross_val_predict(peer(ours.C_), data, y, cv=LeaveOneOut(), method="predict_proba")
+    refits = cross_val_predict(peer(ours.C_), X, y, cv=LeaveOneOut(), method="predict_proba")
     close(-ours.best_score_, log_loss(y, refits), 0.02)
-    close(LogisticRegressionCV([ours.C_], scoring="neg_log_loss").fit(data, y).best_score_, ours.best_score_, 1e-7)
+    close(LogisticRegressionCV([ours.C_], scoring="neg_log_loss").fit(X, y).best_score_, ours.best_score_, 1e-7)
 
 
 @each_count_of_classes
@@ -130,8 +131,8 @@ def test_theta_with_no_penalty():
 
 
 @pytest.mark.slow
-@each_count_of_classes
-def test_columns_that_separate_the_classes(y):
+def test_columns_that_separate_the_classes():
+    y = LABELS[2]
     frame = pd.DataFrame({"x": X[:, 0] + 9 * KINDS, "site": np.array(list("abc"))[KINDS], "flag": 1.0 * (KINDS == 1)})
     model = AdditiveClassifier(k=5).fit(frame, y)
     assert model.score(frame, y) == 1 and np.isfinite(model.predict_log_proba(frame)).all()

@@ -145,7 +145,7 @@ class AdditiveClassifier(LikelihoodClassifier, _Additive):
         terms, k, cv: as for `AdditiveRegressor`.
         select: as for `AdditiveRegressor`. Without it, a column that separates the classes is an error.
         class_weight: as for `LogisticRegressionCV`.
-        criterion: "reml", "loo" or "gcv". With many penalties, the last two undersmooth classes that nearly separate.
+        criterion: "loo", "gcv" or "reml". Where the classes separate, REML may fall all the way to λ = 0.
 
     Attributes:
         fit_: the `AdditiveFit`, whose y is each label's position in `classes_`.
@@ -164,7 +164,7 @@ class AdditiveClassifier(LikelihoodClassifier, _Additive):
         k: int = 10,
         select: bool = True,
         class_weight: ClassWeight = None,
-        criterion: str = "reml",
+        criterion: str = "loo",
         cv: CV = None,
     ) -> None:
         self.terms = terms

@@ -81,7 +81,7 @@ class LikelihoodClassifier(ClassifierMixin, Estimator):
         return log_softmax(logits_of(self.decision_function(X)), axis=1)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        return softmax(logits_of(self.decision_function(X)), axis=1)
+        return np.exp(self.predict_log_proba(X))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         positions = logits_of(self.decision_function(X)).argmax(axis=1)

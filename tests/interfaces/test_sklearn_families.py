@@ -130,11 +130,11 @@ def test_theta_with_no_penalty():
     assert model.alpha_.size == 0 and 1 < model.fit_.family.theta < 4
 
 
-@pytest.mark.slow
-def test_columns_that_separate_the_classes():
-    y = LABELS[2]
-    frame = pd.DataFrame({"x": X[:, 0] + 9 * KINDS, "site": np.array(list("abc"))[KINDS], "flag": 1.0 * (KINDS == 1)})
-    model = AdditiveClassifier(k=5).fit(frame, y)
-    assert model.score(frame, y) == 1 and np.isfinite(model.predict_log_proba(frame)).all()
+@each_count_of_classes
+@pytest.mark.parametrize("column", [np.array(list("abc"))[KINDS], 1.0 * (KINDS == 1)], ids=["text", "flag"])
+def test_a_column_that_separates_the_classes(y, column):
+    frame, model = pd.DataFrame({"x": column}), AdditiveClassifier()
+    assert np.isfinite(model.fit(frame, y).predict_log_proba(frame)).all()
+    assert np.array_equal(model.predict(frame) == y[KINDS == 1][0], KINDS == 1)
     with pytest.raises(ValueError, match="separates"):
-        AdditiveClassifier(k=5, select=False).fit(frame, y)
+        AdditiveClassifier(select=False).fit(frame, y)

@@ -137,4 +137,4 @@ def test_a_column_that_separates_the_classes(y, column):
     assert np.isfinite(model.fit(frame, y).predict_log_proba(frame)).all()
     assert np.array_equal(model.predict(frame) == y[KINDS == 1][0], KINDS == 1)
     with pytest.raises(ValueError, match="separates"):
-        AdditiveClassifier(select=False).fit(frame, y)
+        AdditiveClassifier(select=False).fit(frame.assign(z=X[:, 0]), y)

@@ -99,9 +99,11 @@ class _WithDf:
 @dataclasses.dataclass(frozen=True)
 class _Guarded:
     of_solution: Function
+    is_log: bool
 
     def __call__(self, smoother: Model, solution: Solution, options: PyTree) -> Array:
-        return self.of_solution(smoother, solution, options) * (1 + solution.distrust())
+        score = self.of_solution(smoother, solution, options)
+        return score + solution.distrust() if self.is_log else score * (1 + solution.distrust())
 
 
 class BuiltIn(Objective):
@@ -131,7 +133,7 @@ class BuiltIn(Objective):
         return scored
 
     def guarded(self) -> Objective:
-        return self if self.is_likelihood else self.replace(of_solution=_Guarded(self.of_solution))
+        return self.replace(of_solution=_Guarded(self.of_solution, self.is_likelihood))
 
     @property
     def folds(self) -> PyTree:

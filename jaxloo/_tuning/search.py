@@ -16,7 +16,7 @@ from jaxloo._tuning.surface import MeanScore, mean_score
 
 _MOST_SPREADS = 100  # a score further than this from zero, in units of its own spread, has an offset
 _LEAST_GAIN = 1e-3  # in log likelihood; the next round would gain about a thousandth of this
-_MOST_HALVINGS = 8
+_MOST_HALVINGS = 6  # of a round's move, if the working score has led too far
 _PLATEAU_SHARE = 0.2  # of the range at each end, where a descent learns little about any one penalty
 
 
@@ -36,21 +36,17 @@ class Search(NamedTuple):
         if working is None:
             return descend(self.surface, start, self.box, self.settings, earlier, wanted)
         # Each round descends on the working score, and makes that again where the descent ends.
-        while working is not None:
-            descent, before = descend(working, start, self.box, self.settings, earlier), working.scan(start[None])[0]
+        while True:
+            descent = descend(working, start, self.box, self.settings, earlier)
+            before = working.scan(start[None])[0]
             if not (before - descent.best.score > _LEAST_GAIN and descent.converged):
-                break
-            start = self._no_worse(start, before, descent.best.x)
-            working, earlier = self.surface.working(start), descent
-        return descent
-
-    def _no_worse(self, start: Array, score: Array, x: Array) -> Array:
-        """x, or a point on the way to it, if the working score has led too far."""
-        for _ in range(_MOST_HALVINGS):
-            if (working := self.surface.working(x)) and working.scan(x[None])[0] <= score:
-                break
-            x = (start + x) / 2
-        return x
+                return descent
+            for x in (start + (descent.best.x - start) / 2**halvings for halvings in range(_MOST_HALVINGS)):
+                if (working := self.surface.working(x)) and working.scan(x[None])[0] < before:
+                    break
+            else:
+                return descent._replace(best=descent.best._replace(x=start, score=before))
+            start, earlier = x, descent
 
     def guess(self) -> Array | None:
         """The model's own start, if scores are too expensive to scan."""

@@ -101,6 +101,15 @@ def test_the_search_is_not_lured_by_separable_data(seed):
     close(best.score, jl.loo(best.smoother, best.log_lam))
 
 
+@pytest.mark.parametrize("expensive_step", [1e9, 0], ids=["small", "large"])
+def test_nor_is_reml(expensive_step, monkeypatch):
+    """Laplace's approximation falls without bound as the intercept loses its curvature."""
+    monkeypatch.setattr("jaxloo._tuning.surface._EXPENSIVE_STEP", expensive_step)
+    labels = np.arange(80) % 3
+    best = jl.tune(jl.ridge(X + 9 * np.eye(4)[labels], labels, groups=[0, 0, 1, 1], family="multinomial"), jl.reml)
+    assert best.converged and np.abs(best.fit.link).max() < 30
+
+
 def test_many_targets_are_separate_problems():
     Y = np.column_stack([COUNTS, 1000 * COUNTS[::-1]])
     together = jl.ridge(X, Y, family=jl.families.negative_binomial([2, 5]), offset=OFFSET)
@@ -192,6 +201,11 @@ SEPARATING = {"x": X[:, 0], "site": np.where(np.arange(80) < 9, "none", "some")}
         (lambda: jl.fit(jl.ridge(X, COUNTS, family="poisson", offset=OFFSET), 0).predict(X), TypeError, "offset"),
         (lambda: jl.influence(CASES["multinomial"].model(), 0.0), TypeError, "multinomial"),
         (lambda: jl.fit(jl.ridge(X, LABELS, family="binomial"), 0).interval(X, kind="prediction"), TypeError, "kind"),
+        (
+            lambda: jl.additive(X, X[:, 1] > 0, map(jl.linear, range(3)), family="binomial"),
+            ValueError,
+            r"linear\(1\) is",
+        ),
         (
             lambda: jl.penalized(X, X[:, 2] > 0, jl.Penalty(np.eye(2), [0, 1]), family="binomial"),
             ValueError,

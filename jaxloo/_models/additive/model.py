@@ -159,8 +159,8 @@ class Additive(Linear):
     def prediction_variances(self, hat: ProjectedHat, new: NewRows) -> Array:
         return super().prediction_variances(hat, _rows(self.predictor().design, self.centre, new))
 
-    def name_of(self, z_free: np.ndarray) -> str:
-        column, layouts = self.strongest_column(z_free), self.predictor().design.layouts
+    def name_of(self, coef: np.ndarray) -> str:
+        column, layouts = self.strongest_column(coef), self.predictor().design.layouts
         return next(layout.term.name for layout in layouts if layout.start <= column < layout.stop)
 
 

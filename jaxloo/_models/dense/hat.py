@@ -81,8 +81,8 @@ class Parametrisation(Tree):
     def column_df(self, hat: "ProjectedHat", passed: Array | None = None) -> Array:
         return Solution.column_df(hat)
 
-    def name_of(self, z_free: np.ndarray) -> str:
-        """For a message, the column that does most for these unpenalised coordinates."""
+    def name_of(self, coef: np.ndarray) -> str:
+        """For a message, the column that does most with these coefficients."""
         return "The intercept"
 
     def can_refit(self, at_zero: Array | bool) -> Array | bool:

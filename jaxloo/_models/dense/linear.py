@@ -2,7 +2,6 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -99,14 +98,12 @@ class Linear(Parametrisation):
         first = xp.concatenate([(1 / hat.weights.total)[None], away])
         return xp.concatenate([first[None], xp.concatenate([away[:, None], (M + M.T) / 2], axis=1)])
 
-    def name_of(self, z_free: np.ndarray) -> str:
-        column = self.strongest_column(z_free)
+    def name_of(self, coef: np.ndarray) -> str:
+        column = self.strongest_column(coef)
         return f"Column {column if self.names is None else self.names[column]!r} of X"
 
-    def strongest_column(self, z_free: np.ndarray) -> int:
-        coefficients, X = jax.tree.map(on_host, (self.coefficients, self.X))
-        beta = coefficients(z_free.T, np.zeros((coefficients.coupling.shape[1], len(z_free))))
-        return int((abs(beta).max(axis=1) * np.ptp(X, axis=0)).argmax())
+    def strongest_column(self, coef: np.ndarray) -> int:
+        return int((abs(coef).max(axis=1) * np.ptp(on_host(self.X), axis=0)).argmax())
 
     def can_refit(self, at_zero: Array | bool) -> Array | bool:
         return (at_zero & is_dual(self.X, self.coefficients.penalised)) ^ True  # "not", for a bool or an array

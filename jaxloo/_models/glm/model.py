@@ -127,9 +127,11 @@ class Generalised(Smoother):
 
     def unpenalised_problem(self) -> Problem:
         """The fit at λ = ∞."""
-        active, span = self.active_free, Span(parts=(self.base.basis.free,))
-        model = self.with_free_parameters().fixed_at(0 * active[:1])
-        return model._rows().replace(span=span, kept=active, removed=namespace(active).diag(1 - active))  # type: ignore[attr-defined]
+        basis, active = self.base.basis, self.active_free
+        parts = (basis.free,) if self.base.penalty_count else (basis.free, basis.penalised)
+        xp, model = namespace(basis), self.with_free_parameters().fixed_at(0 * active[:1])
+        active = active if self.base.penalty_count else xp.concatenate([active, basis.active.astype(active.dtype)])
+        return model._rows().replace(span=Span(parts=parts), kept=active, removed=xp.diag(1 - active))  # type: ignore[attr-defined]
 
     def _mode(self, problem: Problem, log_lam: Array) -> Mode:
         if self.start is None:

@@ -111,8 +111,9 @@ def _generalised(data: Data, family: Family, intercept: bool, build: Callable[[D
         base=base,
         active_free=prepare(_not_zero, *in_numpy_if_on_host((base.basis.free, base.weights.values))),
     )
-    if is_concrete(model) and base.basis.free.shape[1] > intercept and not family.is_gaussian:
-        _check_not_separated(model)
+    unpenalised = base.basis.free.shape[1] if base.penalty_count else base.basis.width
+    if is_concrete(model) and unpenalised > intercept and not family.is_gaussian:
+        _check_not_separated(in_numpy_if_on_host(model), unpenalised)
     return model
 
 
@@ -192,16 +193,14 @@ def _check_response(data: Data, family: Family, null: _Null) -> None:
     raise ValueError(f"The {family.name} family has no finite fit, since {cause}{where.format(target)}.")
 
 
-def _check_not_separated(model: Generalised) -> None:
+def _check_not_separated(model: Generalised, unpenalised: int) -> None:
     """No penalty can hold back an unpenalised column."""
     # What some of the rows determine, all do.
-    for stride in sorted({max(1, len(model.response.y) // (_ROWS_PER_COLUMN * model.base.basis.free.shape[1])), 1})[
-        ::-1
-    ]:
-        directions, diverged = map(on_host, prepare(_fit_unpenalised, in_numpy_if_on_host(model), stride=stride))
+    for stride in sorted({max(1, len(model.response.y) // (_ROWS_PER_COLUMN * unpenalised)), 1})[::-1]:
+        coef, diverged = map(on_host, prepare(_fit_unpenalised, model, stride=stride))
         if not diverged.any():
             return
-    target, column = diverged.argmax(), model.base.model.name_of(directions[diverged.argmax()])
+    target, column = diverged.argmax(), model.base.model.name_of(coef[diverged.argmax()])
     raise ValueError(
         f"{column} is unpenalised and separates y{'' if model.one_target else f' of target {target}'}: some rows are "
         "fitted ever better as its coefficient grows, so there is no finite fit. Penalise it, or merge or drop those "
@@ -211,8 +210,9 @@ def _check_not_separated(model: Generalised) -> None:
 
 @numpy_or_jit("stride")
 def _fit_unpenalised(model: Generalised, stride: int) -> tuple[Array, Array]:
-    """For each target, where Newton's method ended, and whether that was on its way to infinity."""
+    """For each target, the coefficients where Newton's method ended, and whether that was on its way to infinity."""
     xp = namespace(model)
+    hat = model.base.at(xp.full(model.base.penalty_count, np.inf, model.dtype))
 
     def one(response: Response) -> tuple[Array, Array]:
         target = model.replace(response=jax.tree.map(lambda a: a[..., None], response))
@@ -221,6 +221,6 @@ def _fit_unpenalised(model: Generalised, stride: int) -> tuple[Array, Array]:
             lambda a: a[::stride], {name: getattr(problem, name) for name in ("span", "y", "w", "offset")}
         )
         mode = solve(problem.replace(**some))
-        return mode.z, xp.isnan(mode.inverse).any()
+        return hat.parameters_for(problem.times(mode.z))["coef"], xp.isnan(mode.inverse).any()
 
     return map_members(one, jax.tree.map(lambda a: xp.moveaxis(a, -1, 0), model.response))

@@ -86,7 +86,7 @@ def curve(
     lower, upper = (sample.chosen(end)[rows, 0] for end in fit.interval(new, level, kind, offset, **options))
     ax = axes(ax, name, "y, at an offset of 0" if fit.has_offset else "y")
     cloud(ax, drawable(x), y, color="0.35", zorder=0.5)
-    ax.fill_between(along, lower, upper, color=ax.plot(along, mean)[0].get_color(), **BAND | {"alpha": 0.3})
+    ax.fill_between(along, lower, upper, color=ax.plot(along, mean)[0].get_color(), **BAND)
     return finish(ax)
 
 

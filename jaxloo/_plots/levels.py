@@ -38,8 +38,8 @@ def _named(
     ax = axes(ax, factor, effect) if is_upright else axes(ax, effect, factor)
     for j, (mean, reach) in enumerate(zip(value.T, 2 * error.T, strict=True)):
         own = places + _DODGE * (j - (count - 1) / 2) / count
-        bars = (own, mean, reach) if is_upright else (mean, own, None, reach)
-        handles.append(ax.errorbar(*bars, fmt="o", markersize=4))
+        x, y, x_reach, y_reach = (own, mean, None, reach) if is_upright else (mean, own, reach, None)
+        handles.append(ax.errorbar(x, y, y_reach, x_reach, fmt="o", markersize=4))
     (ax.axhline if is_upright else ax.axvline)(0, **GUIDE)
     ax.set(**{"xlim": (-0.5, len(names) - 0.5)} if is_upright else {"ylim": (len(names) - 0.5, -0.5)})
     (axis := ax.xaxis if is_upright else ax.yaxis).set_ticks(places, names, parse_math=False)

@@ -134,11 +134,13 @@ def _curves(effect: Effect, rug: bool, ax: Axes | None) -> Axes:
         x = effect.values(column, np.linspace(distances[rows].min(), distances[rows].max(), CURVE_POINTS))
         value, error = effect.at({column: x}, level)
         for j, (mean, reach) in enumerate(zip(value.T, 2 * error.T, strict=True)):
-            lines += ax.plot(drawable(x), mean, **{"color": f"C{j}", "lw": 0.8, "alpha": 0.6} if is_crowded else {})
+            lines += ax.plot(drawable(x), mean)
             names.append(
                 ", ".join(filter(None, [*map(short, classes[j : j + 1]), "" if is_crowded else describe(level)]))
             )
-            if not is_crowded:
+            if is_crowded:
+                lines[-1].set(color=f"C{j}", lw=0.8, alpha=0.6)
+            else:
                 ax.fill_between(drawable(x), mean - reach, mean + reach, color=lines[-1].get_color(), **BAND)
         if rug:
             colour = lines[-1].get_color() if level and not classes and not is_crowded else "0.2"

@@ -31,21 +31,23 @@ class Residuals(NamedTuple):
 def deviances(family: Family, y: np.ndarray, link: np.ndarray) -> np.ndarray:
     """From η as users see it."""
     with np.errstate(all="ignore"):
-        return np.maximum(family.deviance(y, link @ family.contrasts.T if family.has_classes else link), 0)
+        eta = link @ family.contrasts.T if family.has_classes else link
+        return np.maximum(family.deviance(y, eta), 0)  # type: ignore[arg-type]
 
 
 def standardised(sample: Sample, seed: int) -> Residuals:
     family, w, y = sample.family, sample.w, sample.y
     if (tails := _tails(sample)) is not None:
         # A step of the distribution function is crossed at random. Each tail keeps its own digits.
-        share = np.random.default_rng(seed).uniform(size=len(y))
+        # The stream is spawned, since simulated data may well have come from this very seed.
+        share = np.random.default_rng(seed).spawn(1)[0].uniform(size=len(y))
         below, above = (
             np.maximum((1 - share) * before + share * after, np.finfo(float).tiny) for before, after in tails
         )
         return Residuals(np.where(below < above, ndtri(below), -ndtri(above)), "quantile residual")
     errors, link, name = sample.own(sample.fit.residuals)[:, 0], sample.own(sample.fit.link), "standardised residual"
     if isinstance(family, Custom):
-        errors, name = -np.asarray(family.slopes(y[:, None], link)[0])[:, 0], "score residual"
+        errors, name = -np.asarray(family.slopes(y[:, None], link)[0])[:, 0], "score residual"  # type: ignore[arg-type]
     elif isinstance(family, Binomial | LogLink):
         errors, name = np.sign(errors) * np.sqrt(deviances(family, y[:, None], link)[:, 0]), "deviance residual"
     errors = np.sqrt(w) * errors

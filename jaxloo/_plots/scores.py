@@ -87,11 +87,8 @@ def path(
     """
     best = None
     if isinstance(smoother, Tuned):
-        smoother, best, criterion = (
-            smoother.smoother,
-            np.asarray(smoother.log_lam),
-            criterion or _criterion_of(smoother),
-        )
+        best, criterion = np.asarray(smoother.log_lam), criterion or _criterion_of(smoother)
+        smoother = smoother.smoother
         best = best if best.shape == smoother.penalty_shape else None  # each target may have its own
     if log_lams is None and best is not None:
         log_lams = np.add.outer(np.linspace(-_REACH, _REACH, _PATH_POINTS + 1), best)

@@ -44,6 +44,8 @@ class Tuned(Tree):
             the best λ may well lie below, so the search has not converged. Under a family it is also where the classes
             separate, beyond which one Newton step says little of a refit.
         history: every step's `log_lam` and `score`, if they were asked for.
+        search: "shared" if the targets' searches shared their decompositions, "separate" if each target had its own,
+            and "single" if there was one search.
     """
 
     log_lam: Array
@@ -57,6 +59,7 @@ class Tuned(Tree):
     history: History | None
     smoother: Smoother
     criterion_name: str = static()
+    search: str = static(default="single")
 
     @kept
     def fit(self) -> Fit:
@@ -89,16 +92,22 @@ class Tuned(Tree):
         return summarise(self)
 
 
+def bounds_reached(x: Array, ranges: Ranges, plateau: Array | int) -> tuple[Array, Array]:
+    """`at_bound` and `at_floor`. Away from the ends of the range, the first is `plateau`."""
+    xp, (low, high) = namespace(ranges), ranges.box
+    at_bound = xp.where(x >= high - _NEAR_BOUND, 1, xp.where(x <= low + _NEAR_BOUND, -1, plateau))
+    return at_bound, (at_bound == -1) & (low <= ranges.floor)
+
+
 def report(surface: MeanScore, objective: Objective, descent: Descent, ranges: Ranges, implicit: bool) -> Fields:
     """The fields of a `Tuned`. With `implicit`, they have the derivatives of the optimum.
 
     `objective` is the user's, which the surface may have guarded.
     """
-    xp, smoother, (low, high) = namespace(ranges), surface.smoother, ranges.box
-    valid = ~xp.isnan(low).any()
+    xp, smoother = namespace(ranges), surface.smoother
+    valid = ~xp.isnan(ranges.box[0]).any()
     x = xp.where(valid, descent.best.x, np.nan)
-    at_bound = xp.where(x >= high - _NEAR_BOUND, 1, xp.where(x <= low + _NEAR_BOUND, -1, descent.plateau))
-    at_floor = (at_bound == -1) & (low <= ranges.floor)
+    at_bound, at_floor = bounds_reached(x, ranges, descent.plateau)
     cut_short = at_floor.any() & (x.dtype == np.float32)
     separated = False
     if objective is not surface.objective:

@@ -15,6 +15,7 @@ from jaxloo._contract.smoother import Smoother
 from jaxloo._core.chunks import chunk_length
 from jaxloo._core.closures import as_constant
 from jaxloo._core.compiled import jit
+from jaxloo._core.control import updated
 from jaxloo._core.platforms import on_cpus
 from jaxloo._core.precision import answer, is_untransformed, narrowed, scope_for
 from jaxloo._core.progress import step_counter
@@ -33,6 +34,7 @@ from jaxloo._tuning.one_penalty import search_one_penalty
 from jaxloo._tuning.optimizers import read_optimizer
 from jaxloo._tuning.result import Fields, Tuned, report, without_parameters
 from jaxloo._tuning.search import Search, search_for
+from jaxloo._tuning.shared import search_together
 from jaxloo._tuning.surface import mean_score
 
 _FEW_TARGETS = 16  # so few are searched one by one in less time than a batched search takes to compile
@@ -62,7 +64,8 @@ def tune(
             suits any units. The default is Newton's method.
         init: descend from this log λ, and search nowhere else.
         max_steps: the most steps to take, over all descents.
-        per_target: give each target its own λ. By default they share one, for their mean score.
+        per_target: give each target its own λ. By default they share one, for their mean score. Many targets of
+            a dense model share their decompositions, and `max_steps` then limits the ratios between the penalties.
         history: record every step.
         progress: show a tqdm bar.
 
@@ -91,12 +94,15 @@ def tune(
         init = xp.broadcast_to(init, (smoother.response.y.shape[1], k)) if per_target else init
     method = Newton() if optimizer is None else read_optimizer(optimizer)
     drive = _eagerly if is_untransformed() else _traced
+    may_share = per_target and is_untransformed() and optimizer is None and init is None and not history
     with reading_settings(method, max_steps, history, progress) as settings, scope_for(smoother.dtype):
-        fields, warm = drive(searched, objective, init, settings, per_target)
+        shared = _together(searched, objective, settings) if may_share else None
+        fields, warm = (shared, None) if shared else drive(searched, objective, init, settings, per_target)
         if searched is not smoother:
             fields, warm = without_parameters(fields, smoother), searched.fixed_at(fetched(fields["log_lam"]))
     fields = answer(smoother.dtype, lambda: fields)
-    return Tuned(**fields, smoother=warm or smoother, criterion_name=criterion_name(criterion))
+    search = "shared" if shared else "separate" if per_target else "single"
+    return Tuned(**fields, smoother=warm or smoother, criterion_name=criterion_name(criterion), search=search)
 
 
 @contextlib.contextmanager
@@ -151,6 +157,18 @@ def _targets(
         return _searched(search_for(target, objective, ranges, settings, smoother.costs), objective, start, implicit)
 
     return map_targets(one, smoother, targets, starts, footprint=_TARGET_FOOTPRINTS * smoother.costs.footprint)
+
+
+def _together(smoother: Model, objective: Objective, settings: Settings) -> Fields | None:
+    """The shared search, and separate ones for any targets whose best λ it cannot resolve."""
+    if (found := search_together(smoother, objective, settings)) is None:
+        return None
+    fields, left = found
+    if len(left):
+        response = jax.tree.map(lambda a: a[..., left], fetched(smoother.response))
+        apart, _ = _eagerly(smoother.replace(response=response), objective, None, settings, per_target=True)
+        fields = jax.tree.map(lambda a, b: updated(a, left, b), fields, fetched(apart))
+    return fields
 
 
 @np.errstate(all="ignore")

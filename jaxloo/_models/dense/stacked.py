@@ -116,6 +116,32 @@ class Stacked(Engine):
             factors = factors.replace(W1=factors.W1 * xp.where(trusted, 1, np.nan).astype(np.float32))
         return Factorised(engine=self, factors=factors, log_lam=bounded, floored=xp.any(bounded > log_lam))
 
+    def root(self, log_lam: Array) -> Array:
+        """R·S^(−1/2) for the sum S of the penalties, so that N = (I + root·rootᵀ)⁻¹."""
+        top, bottom = self.stack.top, self.stack.bottom
+        if top is not None:
+            return self._whitened(top, log_lam)
+        assert bottom is not None
+        return bottom.T * namespace(log_lam).exp((self.log_unit - log_lam[self.owners.labels]) / 2)[None]
+
+    def gamma_from(self, log_lam: Array, removed: Array) -> Array:
+        """γ = S⁻¹RᵀNz, from Nz."""
+        xp, whitened = namespace(log_lam), self.root(log_lam).T @ removed
+        if self.unit is None:
+            return xp.exp(-log_lam / 2)[self.owners.labels, None] * whitened
+        return self._whitened(xp.diag(1 / self.unit), log_lam) @ whitened
+
+    def _whitened(self, rows: Array, log_lam: Array) -> Array:
+        log_scale = log_lam[self.owners.labels] + self.log_unit
+        if self.stack.bottom is None:
+            return rows * namespace(log_lam).exp(-log_scale / 2)[None]
+        return rows @ self._penalties_alone(log_scale).T
+
+    def _penalties_alone(self, log_scale: Array) -> Factors:
+        assert self.stack.bottom is not None
+        nothing = namespace(log_scale).zeros((0, self.stack.bottom.shape[1]), log_scale.dtype)
+        return with_rule(orthonormalised, self.stack.replace(top=nothing, top_gram=nothing.T @ nothing), log_scale)
+
     def _amplification(self, factors: Factors, log_scale: Array) -> Array:
         """The root of the largest variance inflation factor of the penalised problem."""
         xp = namespace(log_scale)
@@ -129,9 +155,7 @@ class Stacked(Engine):
         xp, log_scale = namespace(log_lam), log_lam[self.owners.labels] + self.log_unit
         if self.stack.bottom is None:
             return xp.sum(log_scale)
-        nothing = xp.zeros((0, self.stack.bottom.shape[1]), log_lam.dtype)
-        alone = self.stack.replace(top=nothing, top_gram=nothing.T @ nothing)
-        return -2 * with_rule(orthonormalised, alone, log_scale).log_det_T
+        return -2 * self._penalties_alone(log_scale).log_det_T
 
     def widened(self, extra: int) -> Self:
         width, stack = len(self.active) + extra, self.stack

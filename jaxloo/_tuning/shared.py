@@ -1,0 +1,164 @@
+"""The search for many targets, which share each decomposition.
+
+Each ratio between the penalties is a ray, along which every target finds its own level. The ratios lie on a lattice
+that is made finer in stages. A target votes for the untried neighbours of its best ratio, and the one with the most
+votes is decomposed next. A stage ends when the votes that are left promise little, at the rate of recent gains.
+"""
+
+import collections
+import functools
+
+import numpy as np
+from jax import Array
+
+from jaxloo._contract.model import Model
+from jaxloo._core.precision import full_precision, immediately
+from jaxloo._core.progress import count_step
+from jaxloo._core.small import in_numpy_if_on_host
+from jaxloo._models.dense.projected import Projected
+from jaxloo._models.dense.rays import has_rays, ray_of, target_chunks
+from jaxloo._scores.objective import Objective
+from jaxloo._scores.ranges import Ranges, ranges_of
+from jaxloo._tuning.descent import Settings
+from jaxloo._tuning.levels import best_levels
+from jaxloo._tuning.profiles import Profile, profile_of
+from jaxloo._tuning.result import Fields, bounds_reached
+
+_Ratio = tuple[float, ...]  # log λ relative to each penalty's own scale, less the least of those
+
+_STRIDES = (4.0, 2.0, 1.0, 0.5)  # in log λ, of each stage's lattice
+# Shares of the mean score:
+_LEFT_IN_STAGE = 2e-3  # what the remaining votes may promise when a stage ends
+_LAST_STAGE = 6e-3  # a stage that gains less is the last, since halving the stride leaves a quarter as much to gain
+_LEAST_GAIN = 5e-5  # of a target's own score; for less it stays where it is, so that targets stay gathered
+_LEAST_RECENT = 4  # ratios over which the rate of gains is taken
+_AUDIENCE = 4  # a ratio is tried on the nearest one in so many targets, or on as many as its decomposition is worth
+_LEAST_AUDIENCE = 256  # fewer targets cost no less
+_DIVISIONS_WITH_RATIOS, _DIVISIONS_WITH_FOLDS = 4, 16  # as for `best_levels`
+_CROWD = (0.01, 0.99)  # quantiles of the targets' df, between which a later ratio's scan starts
+
+
+class _Search:
+    """Every target's best point so far."""
+
+    def __init__(self, profile: Profile, ranges: Ranges, settings: Settings) -> None:
+        self.profile, self.ranges, self.settings, smoother = profile, ranges, settings, profile.smoother
+        count, k = smoother.response.y.shape[1], smoother.penalty_count
+        high = np.asarray(smoother.engine.high, np.float64)
+        self.origin = np.round(4 * (high - high[0])) / 4
+        self.tried: dict[_Ratio, int] = {}
+        self.home, self.steps = np.zeros(count, int), np.zeros(count, np.int32)  # `home` is a position in `tried`
+        self.log_lam, self.score, self.df = np.zeros((count, k)), np.full(count, np.inf), np.zeros(count)
+        self.blocked = np.ones(count, bool)
+
+    def visit(self, ratio: _Ratio, targets: np.ndarray, careful: bool = False) -> None:
+        smoother, direction, is_first = self.profile.smoother, self.origin + ratio, not self.tried
+        home = self.tried.setdefault(ratio, len(self.tried))
+        ray, free_df = ray_of(smoother.engine, direction, careful), float(smoother.basis.free_df)
+        low, high = (float(np.max(end - direction)) for end in self.ranges.box)
+        if len(ratio) == 1:
+            core = (float(self.ranges.core[0][0]), float(self.ranges.core[1][0]))
+            divisions = _DIVISIONS_WITH_FOLDS if self.profile.factorises else None
+        else:
+            divisions, levels = _DIVISIONS_WITH_RATIOS, np.linspace(max(low, ray.least), high, 64)
+            dfs = free_df + ray.keeping(levels).sum(axis=1)
+            known = (free_df + 1 / 2, dfs[0] - 1 / 2) if is_first else self.df[targets]
+            crowd = np.maximum(np.quantile(known, _CROWD), free_df + 1 / 2)
+            core = tuple(np.interp(-crowd[::-1], -dfs, levels))
+        found = best_levels(
+            self.profile.along(ray, targets),
+            len(targets),
+            (max(low, ray.least), high),
+            core,
+            None if is_first else self.score[targets],
+            divisions,
+            lambda: count_step(self.settings.bar, self.score.mean()),
+        )
+        old, cut_short = self.score[targets], found.at_lowest & (ray.least > low)
+        better = np.isposinf(old) | (found.score < old - _LEAST_GAIN * self.units(old))
+        again = better & cut_short & (not careful)
+        chosen = better & ~again
+        winners = targets[chosen]
+        self.steps[targets] += found.steps
+        self.home[winners], self.score[winners] = home, found.score[chosen]
+        self.log_lam[winners] = direction + found.level[chosen, None]
+        self.blocked[winners] = (found.blocked | cut_short | np.isposinf(found.score))[chosen]
+        for part in target_chunks(len(winners), len(ray.log_s2), found.level):
+            self.df[winners[part]] = free_df + ray.keeping(found.level[chosen][part]).sum(axis=1)
+        if again.any():
+            self.visit(ratio, targets[again], careful=True)
+
+    def units(self, scores: np.ndarray) -> np.ndarray:
+        """What gains are measured against."""
+        return abs(scores) if self.profile.unit is None else np.full(len(scores), self.profile.unit)
+
+    def worth(self) -> np.ndarray:
+        """What a unit of each target's score counts for: half by its own size, and half by the mean's."""
+        units = np.where(np.isfinite(self.score), self.units(self.score), 0)
+        return np.where(units > 0, 1 / (len(units) * units) + 1 / units.sum(), 0) / 2
+
+    def stage(self, stride: float) -> float:
+        """Visit the neighbours at this stride, and return the share of the mean score that was gained."""
+        k, worth, total = len(self.origin), self.worth(), 0.0
+        say = np.where(worth > 0, worth * self.units(self.score), 0)
+        recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=max(k, _LEAST_RECENT))
+        moves = stride * np.concatenate([np.eye(k), -np.eye(k)])
+        neighbours = functools.cache(lambda ratio: {tuple(near - near.min()) for near in ratio + moves})
+        while not self.is_cut_short:
+            ratios, votes = list(self.tried), collections.defaultdict[_Ratio, float](float)
+            crowds = np.bincount(self.home, say)
+            for home in np.flatnonzero(crowds):
+                for ratio in neighbours(ratios[home]).difference(self.tried):
+                    votes[ratio] += crowds[home]
+            gained, spent = np.sum(recent, axis=0) if len(recent) == recent.maxlen else (np.inf, 1)
+            if not votes or gained / spent * sum(votes.values()) < _LEFT_IN_STAGE:
+                break
+            ratio, before = max(votes, key=votes.__getitem__), self.score.copy()
+            voters = np.array([ratio in neighbours(other) for other in ratios])[self.home]
+            self.visit(ratio, self.audience(ratio, voters))
+            gains = np.where(worth > 0, worth * (before - self.score), 0)
+            recent.append((gains[voters].sum(), votes[ratio]))
+            total += gains.sum()
+        return total
+
+    def audience(self, ratio: _Ratio, voters: np.ndarray) -> np.ndarray:
+        """The voters, and then the targets whose penalties have the most similar shares."""
+        shares = np.exp(-np.array([*self.tried, ratio]))
+        roots = np.sqrt(shares / shares.sum(axis=1, keepdims=True))
+        likeness = np.where(voters, np.inf, (roots @ roots[-1])[self.home])
+        count = max(voters.sum(), len(voters) // _AUDIENCE, self.profile.smoother.basis.width, _LEAST_AUDIENCE)
+        return np.sort(np.argsort(-likeness, kind="stable")[:count])
+
+    @property
+    def is_cut_short(self) -> bool:
+        return len(self.origin) > 1 and len(self.tried) >= self.settings.max_steps
+
+
+@np.errstate(all="ignore")
+@full_precision
+def search_together(smoother: Model, objective: Objective, settings: Settings) -> tuple[Fields, np.ndarray] | None:
+    """The fields of a `Tuned`, and the targets that still need a search of their own. None if nothing is shared."""
+    if not has_rays(smoother):
+        return None
+    assert isinstance(smoother, Projected)
+    ranges, k = ranges_of(smoother), smoother.penalty_count
+    with immediately():
+        if not np.isfinite(ranges.box).all() or not (profile := profile_of(in_numpy_if_on_host(smoother), objective)):
+            return None
+        search = _Search(profile, ranges, settings)
+        search.visit((0.0,) * k, np.arange(len(search.score)))
+        for stride in _STRIDES if k > 1 else ():
+            if search.stage(stride) < _LAST_STAGE and stride < _STRIDES[0]:
+                break
+    x, score, df = (array.astype(smoother.dtype) for array in (search.log_lam, search.score, search.df))
+    at_bound, at_floor = bounds_reached(x, ranges, 0)
+    by_penalty: dict[str, Array] = {"log_lam": x, "lam": np.exp(x), "at_bound": at_bound, "at_floor": at_floor}
+    fields = {
+        **{name: smoother.user_shape(array) for name, array in by_penalty.items()},
+        "score": score,
+        "df": df,
+        "converged": ~(at_floor.any(axis=1) & (x.dtype == np.float32)) & (not search.is_cut_short),
+        "steps": search.steps,
+        "history": None,
+    }
+    return fields, np.flatnonzero(search.blocked)

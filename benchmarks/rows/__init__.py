@@ -1,6 +1,7 @@
 """The work that is timed, a module for each topic."""
 
-from benchmarks.rows import cold, criteria, families, gpu, gradients, kernels, large, penalties, ridge, series
+from benchmarks.rows import cold, criteria, families, gpu, gradients, kernels, large, penalties, ridge, series, targets
 
 WARM_ROWS = ridge.ROWS | penalties.ROWS | families.ROWS | kernels.ROWS | series.ROWS | gradients.ROWS | criteria.ROWS
+WARM_ROWS |= targets.ROWS
 ROWS = WARM_ROWS | cold.ROWS | large.ROWS | gpu.ROWS

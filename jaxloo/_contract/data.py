@@ -15,6 +15,7 @@ from jaxloo._core.types import Numbers, PyTree
 from jaxloo._inputs.arrays import float_type, own
 from jaxloo._inputs.data import Given
 from jaxloo._inputs.float32 import check_not_flattened, not_flattened
+from jaxloo._inputs.frames import Names
 from jaxloo._inputs.weights import Weights, weigh
 
 
@@ -36,6 +37,7 @@ class Data(Tree):
     one_target: bool = static()  # whether the user's y was (n,)
     incomplete: Array | None = None  # (n,): rows of weight zero whose covariates are fillers
     index_digest: np.ndarray | None = None  # of the data's pandas index, which later arguments must share
+    target_names: Names = static(default=None)  # the columns of y, if it was a frame
 
     @property
     def dtype(self) -> np.dtype:
@@ -56,7 +58,9 @@ class Data(Tree):
         )
         weights = self.weights.replace(values=padded_to(self.weights.values, rows))
         response = response.replace(summary=self.response.summary)
-        return self.replace(weights=weights, response=response, incomplete=incomplete, index_digest=None)
+        return self.replace(
+            weights=weights, response=response, incomplete=incomplete, index_digest=None, target_names=None
+        )
 
     def shaped(self, tree: PyTree) -> PyTree:
         """Drop the targets axis if the user's y had none."""
@@ -86,6 +90,7 @@ def observe(given: Given, *covariates: Numbers, incomplete: Numbers | None = Non
         one_target=y.ndim == 1,
         incomplete=incomplete,  # type: ignore[arg-type]
         index_digest=given.index_digest,
+        target_names=given.target_names,
     )
 
 

@@ -44,6 +44,10 @@ class Predictor(Tree):
         """Those of the options to `variances` that `read` takes."""
         return options
 
+    def in_parts(self) -> "Predictor":
+        """One whose predictions are each group's or kernel's part, along a leading axis."""
+        raise TypeError("split=True is for ridge, penalized and kernel_ridge. An additive model's fit has .partial.")
+
     def uncentring(self) -> Array | None:
         """The centre of X, if `intercept` is not the fit there."""
         return None
@@ -79,7 +83,7 @@ def _variances(model: PyTree, solution: PyTree, new: PyTree) -> Array:
 def _predict(predictor: Predictor, parameters: PyTree, new: PyTree, one_target: bool) -> Array:
     if not one_target:
         return predictor.predict(parameters, new)
-    return predictor.predict(jax.tree.map(lambda a: a[..., None], parameters), new)[:, 0]
+    return predictor.predict(jax.tree.map(lambda a: a[..., None], parameters), new)[..., 0]
 
 
 @jit("one_target")

@@ -20,6 +20,7 @@ class Given(NamedTuple):
     y: Numbers
     weights: Numbers | None
     index_digest: np.ndarray | None
+    target_names: Names = None
 
 
 def read_response(y: ArrayLike, weights: ArrayLike, rows: int | None = None, beside: ArrayLike = None) -> Given:
@@ -45,10 +46,10 @@ def read_response(y: ArrayLike, weights: ArrayLike, rows: int | None = None, bes
         if weights.shape != y.shape[:1]:
             raise ValueError(f"weights must have shape {y.shape[:1]}, one a row, but has shape {weights.shape}.")
         if not is_concrete(weights):
-            return Given(y, weights, index)
+            return Given(y, weights, index, names)
         counted = _check_weights(in_numpy_if_small(weights))
     check_finite("y", y, names, counted, GIVE_WEIGHT_ZERO)
-    return Given(y, weights, index)
+    return Given(y, weights, index, names)
 
 
 def _check_weights(weights: Numbers) -> Numbers:
@@ -82,7 +83,7 @@ def read_design(X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> Problem:
     n, p = matrix.shape
     if p == 0:
         raise ValueError(f"X has shape {matrix.shape}; it needs at least one column.")
-    y, weights, _ = given = read_response(y, weights, beside=X)
+    y, weights, *_ = given = read_response(y, weights, beside=X)
     if is_concrete(matrix):
         # A copy of X and its basis, a factorisation's square matrices, and a copy of y.
         needed, dtype = 2 * n * p + 4 * min(n, p) ** 2 + y.size, float_type(matrix, y, weights=weights)

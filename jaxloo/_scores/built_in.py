@@ -48,6 +48,7 @@ class Declaration(NamedTuple):
     direct: bool
     standard_error: Criterion | None
     is_likelihood: bool
+    trial: Callable[..., PyTree] | None
 
 
 def built_in(
@@ -57,6 +58,7 @@ def built_in(
     direct: bool = True,
     standard_error: Criterion | None = None,
     is_likelihood: bool = False,
+    trial: Callable[..., PyTree] | None = None,
 ) -> Callable[[F], F]:
     """Declare that a function of `(smoother, log_lam)` needs the solution at that λ and no other.
 
@@ -67,6 +69,7 @@ def built_in(
         direct: as for `Model.prepared`.
         standard_error: the function that gives its standard error, if there is one.
         is_likelihood: whether it can compare the values of a family's parameter.
+        trial: tries the options on the smoother, and returns cheaper ones if those will do.
     """
 
     def declare(function: F) -> F:
@@ -78,7 +81,7 @@ def built_in(
             return function(smoother, log_lam, *options, **keywords)
 
         vars(declared)["declaration"] = Declaration(
-            declared, of_solution, read_options, check, direct, standard_error, is_likelihood
+            declared, of_solution, read_options, check, direct, standard_error, is_likelihood, trial
         )
         return cast(F, declared)
 

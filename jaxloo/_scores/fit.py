@@ -19,7 +19,7 @@ from jaxloo._core.small import as_numpy
 from jaxloo._core.tree import Tree, is_concrete, namespace, static
 from jaxloo._core.types import ArrayLike, Numbers, PyTree, T
 from jaxloo._inputs import check_finite, read_numbers
-from jaxloo._inputs.options import check_share
+from jaxloo._inputs.options import check_flag, check_share
 from jaxloo._linalg.student import two_sided_quantile
 from jaxloo._scores.criteria import read_scale
 from jaxloo._scores.dispatch import Function, evaluate
@@ -133,15 +133,25 @@ class Fit(Tree):
         """Call a function that is `numpy_or_jit`, by the rules of precision."""
         return answer(self.df.dtype, lambda: function(*on_host_or_device(arrays), **options))
 
-    def predict(self, new: ArrayLike, offset: ArrayLike = None, scale: str = "mean", **options: Any) -> Array:
+    def predict(
+        self, new: ArrayLike, offset: ArrayLike = None, scale: str = "mean", split: bool = False, **options: Any
+    ) -> Array:
         """Predictions at new rows, given in the form that the smoother's constructor took.
 
         Args:
             new: the rows.
             offset: for each of them, if the model had one.
             scale: "mean", or "link" for η.
+            split: give each group's or kernel's part of η, along a leading axis. With `.intercept` and any offset,
+                which is not passed, they add up to η.
         """
         arrays, family = self.predictor.read(new, **options), None if read_scale(None, scale) else self.family
+        if check_flag("split", split):
+            if offset is not None:
+                raise TypeError("split=True gives parts that leave out the offset, so it takes none.")
+            return answer(
+                self.df.dtype, lambda: self.predictor.in_parts().run(self.parameters, arrays, self.one_target)
+            )
         offset = self._read_offset(offset)
         link = answer(self.df.dtype, lambda: self.predictor.run(self.parameters, arrays, self.one_target))
         if offset is None and family is None:

@@ -1,10 +1,16 @@
 """The model at one λ."""
 
+import numpy as np
+
 from jaxloo._contract.model import Model, Solution
-from jaxloo._core.precision import is_untransformed, scope_for
+from jaxloo._contract.predictor import Predictor
+from jaxloo._core.precision import answer, full_precision, immediately, is_untransformed, scope_for
+from jaxloo._core.small import in_numpy_if_on_host
 from jaxloo._core.tree import fetched, is_concrete
 from jaxloo._core.types import ArrayLike, PyTree
 from jaxloo._models.additive.model import AdditivePredictor
+from jaxloo._models.dense.each_target import can_share, each_target
+from jaxloo._models.dense.projected import Projected
 from jaxloo._scores.additive_fit import AdditiveFit
 from jaxloo._scores.criteria import nan_in_rows
 from jaxloo._scores.dispatch import evaluate, own_rows, read_log_lam
@@ -30,7 +36,10 @@ def fit(smoother: Model, log_lam: ArrayLike = None) -> Fit:
     if is_untransformed() and is_concrete(checked):
         with scope_for(smoother.dtype):
             smoother = smoother.near(checked)
-    results, predictor = evaluate(_fit, smoother, log_lam, direct=True, trim=_trimmed), smoother.predictor()
+    if is_untransformed() and is_concrete(checked) and can_share(smoother, checked):
+        results, predictor = answer(smoother.dtype, lambda: _together(smoother, checked))
+    else:
+        results, predictor = evaluate(_fit, smoother, log_lam, direct=True, trim=_trimmed), smoother.predictor()
     has_classes = smoother.family is not None and smoother.family.has_classes
     return (AdditiveFit if isinstance(predictor, AdditivePredictor) else Fit)(
         **results,
@@ -40,6 +49,14 @@ def fit(smoother: Model, log_lam: ArrayLike = None) -> Fit:
         one_target=smoother.one_target and not has_classes,
         has_offset=smoother.response.offset is not None,
     )
+
+
+@np.errstate(all="ignore")
+@full_precision
+def _together(smoother: Projected, log_lams: np.ndarray) -> tuple[dict[str, PyTree], Predictor]:
+    with immediately():
+        solution = each_target(smoother := in_numpy_if_on_host(smoother), log_lams)
+        return _fit(smoother, solution, None), solution.predictor
 
 
 _BY_ROW = ("fitted", "residuals", "family_link")

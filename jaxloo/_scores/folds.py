@@ -1,7 +1,5 @@
 """Cross-validation that leaves out groups of rows."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array
 
@@ -49,8 +47,8 @@ def _read_options(
     return read_loss(smoother, loss), read_folds(smoother, folds, buffer).replace(exact=exact)
 
 
-def _options_for_any_lam(smoother: Smoother, **keywords: Any) -> tuple[Loss | None, Folds]:
-    loss, folds = _read_options(smoother, **keywords)
+def _for_any_lam(smoother: Smoother, options: tuple[Loss | None, Folds]) -> tuple[Loss | None, Folds]:
+    loss, folds = options
     if _may_spare_refits(smoother, folds):
         # A fold is hardest to resolve at the least λ.
         least = None if smoother.penalty_shape is None else np.max(np.asarray(smoother.prepared().log_lam_floor()))
@@ -64,7 +62,7 @@ def _may_spare_refits(smoother: Smoother, folds: Folds) -> bool:
     return smoother.costs.refits_folds and is_concrete((smoother.valid, folds))
 
 
-@built_in(mean_over_folds, _options_for_any_lam, direct=False)
+@built_in(mean_over_folds, _read_options, direct=False, trial=_for_any_lam)
 def fold_cv(
     smoother: Smoother,
     log_lam: ArrayLike = None,

@@ -177,7 +177,8 @@ class Custom(Objective):
             return self.criterion(smoother, log_lam, **self.keywords), None
 
 
-def read_objective(smoother: Model, criterion: Criterion, keywords: Keywords) -> Objective:
+def read_objective(smoother: Model, criterion: Criterion, keywords: Keywords, trial: bool = True) -> Objective:
+    """Without `trial`, nothing is evaluated on the smoother."""
     if not callable(criterion):
         raise TypeError(f"criterion must be a function such as jaxloo.gcv or jaxloo.loo, but is {criterion!r}.")
     criterion, bound = _unbound(criterion)
@@ -188,7 +189,7 @@ def read_objective(smoother: Model, criterion: Criterion, keywords: Keywords) ->
             raise TypeError(f"{criterion.__name__} takes no keyword {', '.join(sorted(unknown))}.")
         options = declaration.read_options(smoother, **keywords)
         return BuiltIn(
-            options=options,
+            options=declaration.trial(smoother, options) if trial and declaration.trial else options,
             of_solution=declaration.of_solution,
             direct=declaration.direct,
             is_likelihood=declaration.is_likelihood,

@@ -72,7 +72,7 @@ def best_levels(
         return np.where(np.isnan(result), np.inf, result)
 
     grid = np.unique(np.append(np.arange(-(-lowest // fine) * fine, highest, fine), [lowest, highest]))
-    table = _scan(scored, count, grid, np.searchsorted(grid * spacing, core))
+    table = _scan(scored, count, grid, np.searchsorted(grid * spacing, core), to_beat)
     owners, bracket = _candidates(grid, table, spacing)
     blocked = np.isposinf(bracket.scores[:, ::2]).any(axis=1)
     hopeful = np.isfinite(bracket.scores[:, 1]) & (np.diff(bracket.points) > 0).all(axis=1)
@@ -91,8 +91,8 @@ def best_levels(
 _Scored = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def _scan(scored: _Scored, count: int, grid: np.ndarray, core: np.ndarray) -> np.ndarray:
-    """Scores (targets, grid). Outwards from where a target's score rises, that last score stands for the rest."""
+def _scan(scored: _Scored, count: int, grid: np.ndarray, core: np.ndarray, to_beat: np.ndarray | None) -> np.ndarray:
+    """Scores (targets, grid). Outwards from where a target's score rises or loses hope, a little more stands in."""
     first = int(np.clip(core[0] - 1, 0, len(grid) - 2))
     last, everyone = int(np.clip(core[1], first + 1, len(grid) - 1)), np.arange(count)
     table = np.empty((count, len(grid)))
@@ -100,16 +100,15 @@ def _scan(scored: _Scored, count: int, grid: np.ndarray, core: np.ndarray) -> np
         table[:, i] = scored(np.full(count, grid[i]), everyone)
     for outwards, columns in ((-1, range(first - 1, -1, -1)), (1, range(last + 1, len(grid)))):
         for i in columns:
-            table[:, i] = table[:, i - outwards]
-            inner = table[:, i - 2 * outwards]
-            falling = np.flatnonzero((table[:, i] < inner) | (np.isposinf(inner) & (outwards > 0)))
+            edge, inner = table[:, i - outwards], table[:, i - 2 * outwards]
+            table[:, i] = np.nextafter(edge, np.inf)
+            hopeful = (edge < inner) & (to_beat is None or edge - _RIVAL_DIPS * (inner - edge) < to_beat)
+            falling = np.flatnonzero(hopeful | (np.isposinf(inner) & (outwards > 0)))
             table[falling, i] = scored(np.full(len(falling), grid[i]), falling)
     return table
 
 
-def _candidates(
-    grid: np.ndarray, table: np.ndarray, spacing: float
-) -> tuple[np.ndarray, _Bracket]:
+def _candidates(grid: np.ndarray, table: np.ndarray, spacing: float) -> tuple[np.ndarray, _Bracket]:
     """Each target's lowest minimum on the grid, and its others that could turn out lower. Also whose they are."""
     is_minimum = minima(np.broadcast_to(grid * spacing, table.shape), table)
     best = np.where(is_minimum, table, np.inf).argmin(axis=1)

@@ -65,24 +65,25 @@ class _Search:
             known = (free_df + 1 / 2, dfs[0] - 1 / 2) if is_first else self.df[targets]
             crowd = np.maximum(np.quantile(known, _CROWD), free_df + 1 / 2)
             core = tuple(np.interp(-crowd[::-1], -dfs, levels))
+        old = self.score[targets]
+        to_beat = np.where(np.isposinf(old), np.inf, old - _LEAST_GAIN * self.units(old))
         found = best_levels(
             self.profile.along(ray, targets),
             len(targets),
             (max(low, ray.least), high),
             core,
-            None if is_first else self.score[targets],
+            None if is_first else to_beat,
             divisions,
             lambda: count_step(self.settings.bar, self.score.mean()),
         )
-        old, cut_short = self.score[targets], found.at_lowest & (ray.least > low)
-        better = np.isposinf(old) | (found.score < old - _LEAST_GAIN * self.units(old))
+        better, cut_short = found.score < to_beat, found.at_lowest & (ray.least > low)
         again = better & cut_short & (not careful)
         chosen = better & ~again
         winners = targets[chosen]
         self.steps[targets] += found.steps
         self.home[winners], self.score[winners] = home, found.score[chosen]
         self.log_lam[winners] = direction + found.level[chosen, None]
-        self.blocked[winners] = (found.blocked | cut_short | np.isposinf(found.score))[chosen]
+        self.blocked[winners] = (found.blocked | cut_short)[chosen]
         for part in target_chunks(len(winners), len(ray.log_s2), found.level):
             self.df[winners[part]] = free_df + ray.keeping(found.level[chosen][part]).sum(axis=1)
         if again.any():

@@ -1,5 +1,6 @@
 """The table that a tuned result prints as."""
 
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxloo._scores.criteria import hat_diag
 from jaxloo._scores.dispatch import evaluate
 
 _MOST_LINES = 20
+_MOST_COLUMNS = 6  # of λ, for each target
 _HIGH_LEVERAGE = 0.99
 _BOUNDS = {-1: "effectively zero", 0: "", 1: "effectively infinite"}
 
@@ -21,9 +23,12 @@ def _penalty_df(model: Model, solution: Solution, _: None) -> Array:
 
 
 def penalty_names(smoother: Smoother) -> list[str]:
+    return _printable(smoother.penalty_names or range(smoother.penalty_count))
+
+
+def _printable(names: Iterable[Hashable]) -> list[str]:
     """Names that are safe on one line of a terminal."""
-    names = smoother.penalty_names or [str(k) for k in range(smoother.penalty_count)]
-    return [name if name.isprintable() else repr(name) for name in names]
+    return [name if name.isprintable() else repr(name) for name in map(str, names)]
 
 
 def summarise(tuned: Any) -> str:
@@ -40,8 +45,11 @@ def summarise(tuned: Any) -> str:
         "" if smoother.one_target else " (mean over targets)"
     )
     if converged.ndim:
-        lines = [f"{score}; converged for {converged.sum()} of {len(converged)} targets"]
-        names, lam = [f"target {j}" for j in range(len(lam))], lam.reshape(len(lam), -1)
+        search = "one shared search" if tuned.search == "shared" else "separate searches"
+        lines = [f"{score}; converged for {converged.sum()} of {len(converged)} targets, by {search}"]
+        names = _printable(smoother.target_names or (f"target {j}" for j in range(len(lam))))
+        groups = [f"{smoother.lam_symbol}[{name}]" for name in penalty_names(smoother)]
+        heading = ["", *(groups if smoother.penalty_shape else [smoother.lam_symbol])]
         bounds = [", ".join(labels[b] for b in sorted(set(np.ravel(row).tolist())) if b) for row in ends[:_MOST_LINES]]
         dfs = np.asarray(tuned.df)
     else:
@@ -49,24 +57,17 @@ def summarise(tuned: Any) -> str:
         lines = [f"{score}, df {np.mean(np.asarray(tuned.df)):.2f}; {state} {int(tuned.steps)} steps"]
         if smoother.penalty_shape is None or np.isnan(lam).any():
             return lines[0]
-        names, lam, bounds = (
-            penalty_names(smoother),
-            lam.reshape(-1, 1),
-            [labels[b] for b in np.ravel(ends).tolist()],
-        )
+        names, heading = penalty_names(smoother), ["penalty", smoother.lam_symbol]
+        bounds = [labels[b] for b in np.ravel(ends).tolist()]
         dfs = np.asarray(evaluate(_penalty_df, smoother, tuned.log_lam)).reshape(len(names), -1).mean(axis=1)
 
-    table = [("" if converged.ndim else "penalty", smoother.lam_symbol, "df", "")] + [
-        (
-            name,
-            " ".join(f"{a:.4g}" for a in values[:6]) + " …" * (len(values) > 6),
-            "" if np.isnan(df) else f"{df:.2f}",
-            bound,
-        )
-        for name, values, df, bound in zip(names[:_MOST_LINES], lam, dfs, bounds, strict=False)
+    more = ["…"] * (len(heading) > 1 + _MOST_COLUMNS)
+    table = [[*heading[: 1 + _MOST_COLUMNS], *more, "df", ""]] + [
+        [name, *(f"{a:.4g}" for a in values[:_MOST_COLUMNS]), *more, "" if np.isnan(df) else f"{df:.2f}", bound]
+        for name, values, df, bound in zip(names[:_MOST_LINES], lam.reshape(len(names), -1), dfs, bounds, strict=False)
     ]
-    widths = [max(len(row[i]) for row in table) for i in range(3)]
-    lines += [f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in table]
+    first, *widths, _ = (max(map(len, column)) for column in zip(*table, strict=True))
+    lines += ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths), row[-1]]).rstrip() for row in table]
     if len(names) > _MOST_LINES:
         lines.append(f"… and {len(names) - _MOST_LINES} more; {np.count_nonzero(tuned.at_bound)} in all are at a bound")
     if isinstance(smoother, Smoother) and smoother.costs.cheap_leverages and not converged.ndim:

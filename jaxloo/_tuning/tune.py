@@ -1,6 +1,7 @@
 """`tune`, and who drives its search: Python for an eager call, and XLA under a transformation."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,8 +82,8 @@ def tune(
     smoother, criterion = smoother.prepared(), criterion or default_criterion(smoother)
     searched = smoother.with_free_parameters()
     check_penalised(searched, "tune")
-    objective = read_objective(smoother, criterion, keywords)
-    if searched is not smoother and not objective.is_likelihood:
+    objective_of = functools.partial(read_objective, smoother, criterion, keywords)
+    if searched is not smoother and not objective_of(trial=False).is_likelihood:
         raise ValueError("Only reml can estimate the family's parameter, since deviances at two values do not compare.")
     per_target = check_flag("per_target", per_target) and not smoother.one_target
     if init is not None:
@@ -96,8 +97,8 @@ def tune(
     drive = _eagerly if is_untransformed() else _traced
     may_share = per_target and is_untransformed() and optimizer is None and init is None and not history
     with reading_settings(method, max_steps, history, progress) as settings, scope_for(smoother.dtype):
-        shared = _together(searched, objective, settings) if may_share else None
-        fields, warm = (shared, None) if shared else drive(searched, objective, init, settings, per_target)
+        shared = _together(searched, objective_of(trial=False), settings) if may_share else None
+        fields, warm = (shared, None) if shared else drive(searched, objective_of(), init, settings, per_target)
         if searched is not smoother:
             fields, warm = without_parameters(fields, smoother), searched.fixed_at(fetched(fields["log_lam"]))
     fields = answer(smoother.dtype, lambda: fields)

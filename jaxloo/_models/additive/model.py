@@ -120,9 +120,9 @@ class Additive(Linear):
     def padded(self, rows: int) -> Self:
         return super().padded(rows).replace(design=None, table=None)
 
-    def parameters(self, hat: ProjectedHat) -> Parameters:
-        parameters, means = super().parameters(hat), masked(self.centre.origin + self.centre.offset, self.uncentred)
-        return {**parameters, "intercept": parameters["level"] - means @ parameters["coef"]}
+    def parameters_from(self, coef: Array, level: Array, spread: Array) -> Parameters:
+        means = masked(self.centre.origin + self.centre.offset, self.uncentred)
+        return {**super().parameters_from(coef, level, spread), "intercept": level - means @ coef}
 
     def prediction_variances(self, hat: ProjectedHat, new: NewRows) -> Array:
         return super().prediction_variances(hat, _rows(self.predictor().design, self.centre, new))

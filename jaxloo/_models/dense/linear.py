@@ -61,6 +61,9 @@ class Linear(Parametrisation):
         coef = hat.perturbed(self.coefficients(z.z_free, hat.shrinkage.gamma(z.z)), of_coef)
         level = hat.perturbed(level, of_level) if hat.intercept else level
         spread = hat.xp.sqrt(stop_gradient((squares(z.z_free, 0) + squares(z.z, 0) + z.outside_rss) / total))
+        return self.parameters_from(coef, level, spread)
+
+    def parameters_from(self, coef: Array, level: Array, spread: Array) -> Parameters:
         return linear_parameters(coef, level, spread, self.centre)
 
     def coefficient_weights(self, hat: ProjectedHat) -> Array:

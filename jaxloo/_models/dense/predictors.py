@@ -1,14 +1,17 @@
 """How a regression and a kernel model predict."""
 
-from typing import ClassVar
+from collections.abc import Iterator
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxloo import _inputs as inputs
-from jaxloo._contract.predictor import WithCoefficients
-from jaxloo._core.precision import eps
-from jaxloo._core.tree import fetched, namespace, static
+from jaxloo._contract.predictor import Predictor, WithCoefficients
+from jaxloo._core.precision import eps, is_untransformed
+from jaxloo._core.small import as_numpy
+from jaxloo._core.tree import Tree, fetched, is_concrete, is_numpy, namespace, static
 from jaxloo._core.types import ArrayLike, Numbers
 from jaxloo._inputs import Names, read_new_rows
 from jaxloo._models.dense.hat import Parameters
@@ -17,10 +20,45 @@ from jaxloo._models.dense.orthonormal import Centre
 _MOST_NARROWING = 0.01  # of y's spread: how far the rounding of narrowed columns may move a prediction
 
 
+class Groups(Tree):
+    """Every pair of a penalty and a column that it acts on."""
+
+    labels: Numbers
+    columns: Numbers
+    count: int = static()
+
+    def check_partition(self, width: int) -> None:
+        if is_concrete(self):
+            owners = np.bincount(np.asarray(self.columns), minlength=width)
+            if (owners == 1).all():
+                return
+            column = int(np.argmax(owners != 1))
+            cause = f"column {column} is under {owners[column] or 'no'} penalties"
+        elif len(self.columns) == width:
+            return
+        else:
+            cause = "these overlap or leave some out"
+        raise ValueError(f"split=True needs penalties that divide the columns among them, but {cause}.")
+
+    def products(self, left: Array, right: Array) -> Iterator[Array]:
+        """`left @ right` over each group's columns alone."""
+        for label in range(self.count):
+            own = self.labels == label
+            if self.count == 1:
+                yield left @ right
+            elif is_numpy((self, left, right)):
+                yield left[:, self.columns[own]] @ right[self.columns[own]]
+            else:
+                inside = jnp.zeros(len(right), bool).at[self.columns].max(own)
+                yield jnp.where(inside[None], left, 0) @ right
+
+
 class LinearPredictor(WithCoefficients):
     centre: Centre
     column_names: Names = static()
     made_in_float64: bool = static()
+    groups: Groups | None = None
+    split: bool = static(default=False)
 
     uses_namespace: ClassVar[bool] = True
 
@@ -31,13 +69,24 @@ class LinearPredictor(WithCoefficients):
         centre = fetched(self.centre)
         return centre.origin + centre.offset
 
+    def grouped(self, supports: tuple[Numbers, Numbers], count: int) -> Self:
+        return self.replace(groups=Groups(labels=supports[0], columns=supports[1], count=max(count, 1)))
+
+    def in_parts(self) -> Self:
+        assert self.groups is not None
+        self.groups.check_partition(self.centre.origin.shape[-1])
+        return self.replace(split=True)
+
     def predict(self, parameters: Parameters, new: Array) -> Array:
         coef, origin = parameters["coef"], self.centre.origin
-        value = self.centre(new.astype(origin.dtype)) @ coef + parameters["level"][None]
+        if self.split and self.groups is not None:
+            value = namespace((new, coef)).stack(list(self.groups.products(new.astype(origin.dtype), coef)))
+        else:
+            value = self.centre(new.astype(origin.dtype)) @ coef + parameters["level"][None]
         if self.made_in_float64 and origin.dtype == jnp.float32:
             # The caller's transformation has narrowed the columns, which may have flattened one.
             flattened = eps(origin) * abs(origin) @ abs(coef) > _MOST_NARROWING * parameters["spread"]
-            return namespace(value).where(flattened[None], jnp.nan, value)
+            return namespace(value).where(flattened.reshape((1,) * (value.ndim - 1) + (-1,)), jnp.nan, value)
         return value
 
 
@@ -48,6 +97,7 @@ def linear_parameters(coef: Array, level: Array, spread: Array, centre: Centre) 
 
 class KernelPredictor(WithCoefficients):
     shape: tuple[int, ...] = static()  # of one row of the cross-kernel: (n,) or (k, n)
+    split: bool = static(default=False)
 
     uses_namespace: ClassVar[bool] = True
 
@@ -61,6 +111,56 @@ class KernelPredictor(WithCoefficients):
         inputs.check_finite("new", cross)
         return cross
 
+    def in_parts(self) -> Self:
+        return self.replace(split=True)
+
     def predict(self, parameters: Parameters, new: Array) -> Array:
         terms = new.astype(parameters["coef"].dtype) @ parameters["coef"]
+        if self.split:
+            return terms.reshape(-1, *terms.shape[-2:])
         return (terms if terms.ndim == 2 else terms.sum(axis=0)) + parameters["intercept"][None]
+
+
+class _Dual(Predictor):
+    """For many targets. Each has one `dual` vector, and a number in `gains` for each group, but no coefficients."""
+
+    def run(self, parameters: Parameters, new: Array, one_target: bool) -> Array:
+        if is_untransformed() and (in_numpy := as_numpy((self, parameters, new))) is not None:
+            return in_numpy[0].predict(*in_numpy[1:])  # whatever its size, since it is only products
+        return super().run(parameters, new, one_target)
+
+
+def _from_dual(crosses: Iterator[Array] | Array, parameters: Parameters, base: Array | None) -> Array:
+    """`base` plus each group's cross-kernel times its dual coefficients; or, with no base, the stack of those."""
+    dual, gains = parameters["dual"], parameters["gains"]
+    parts = ((cross @ dual) * gain[None] for cross, gain in zip(crosses, gains, strict=True))
+    return namespace(dual).stack(list(parts)) if base is None else sum(parts, base[None])
+
+
+class DualLinearPredictor(_Dual, LinearPredictor):
+    rows: Array  # (r, p): a group's coefficients are its columns of these, times the dual vector and the gain
+    spreads: Array  # (p,): each column's range, or infinity if it has none
+
+    def predict(self, parameters: Parameters, new: Array) -> Array:
+        assert self.groups is not None
+        xp, origin, new = namespace(self.rows), self.centre.origin, new.astype(self.rows.dtype)
+        crosses = self.groups.products(new if self.split else self.centre(new), self.rows.T)
+        value = _from_dual(crosses, parameters, None if self.split else parameters["level"])
+        if self.made_in_float64 and origin.dtype == jnp.float32:
+            # As for `LinearPredictor`, by each column's own spread.
+            flattened = eps(origin) * abs(origin) > _MOST_NARROWING * self.spreads
+            return xp.where(flattened.any(), jnp.nan, value)
+        return value
+
+    def coef(self, parameters: Parameters) -> Array:
+        assert self.groups is not None
+        return (self.rows.T @ parameters["dual"]) * parameters["gains"][self.groups.labels]
+
+
+class DualKernelPredictor(_Dual, KernelPredictor):
+    def predict(self, parameters: Parameters, new: Array) -> Array:
+        crosses = new.astype(parameters["dual"].dtype).reshape(len(parameters["gains"]), *new.shape[-2:])
+        return _from_dual(crosses, parameters, None if self.split else parameters["intercept"])
+
+    def coef(self, parameters: Parameters) -> Array:
+        return (parameters["gains"][:, None] * parameters["dual"][None]).reshape(*self.shape, -1)

@@ -22,6 +22,7 @@ from jaxloo._models.dense.engine import Engine
 from jaxloo._models.dense.first_order import FirstOrderHat, first_order_hat
 from jaxloo._models.dense.floor import Floor
 from jaxloo._models.dense.hat import Parameters, Parametrisation, ProjectedHat
+from jaxloo._models.dense.predictors import LinearPredictor
 
 # In log λ. This far beyond the spectrum, λ/s² or s²/λ is small enough for a short series in it.
 _CORE_BELOW, _CORE_ABOVE = 1, 2
@@ -100,7 +101,10 @@ class Projected(Smoother):
         return self.engine.low - margin - _CORE_BELOW, self.engine.largest() + _CORE_ABOVE
 
     def predictor(self) -> Predictor:
-        return self.model.predictor()
+        predictor = self.model.predictor()
+        if isinstance(predictor, LinearPredictor):
+            return predictor.grouped(self.model.supports, self.penalty_count)  # type: ignore[attr-defined]
+        return predictor
 
     def respond(self, y: Array) -> Response:
         return self.basis.project(y, self.weights, self.intercept)

@@ -1,5 +1,6 @@
 """One penalty: a single decomposition serves every λ."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -35,6 +36,14 @@ class Spectral(Engine):
             mix=None if self.mix is None else np.pad(self.mix, (0, extra)),
             defect=None if self.defect is None else np.pad(self.defect, (0, extra)),
         )
+
+    def combination(self, keep: Callable[[Array], Array], z: Array) -> Array:
+        """What `right`'s rows are combined by to make γ, where `keep` is H."""
+        kept = keep(z)
+        # A step of refinement gives each coefficient its own relative accuracy. It is shrunk like the fit,
+        # or it would put rounding over a tiny singular value into the coefficients.
+        kept = kept if self.defect is None else kept + keep(self.defect @ kept)
+        return kept if self.mix is None else self.mix @ kept
 
     def at(self, log_lam: Array) -> "Filter":
         xp, log_lam, visible = namespace(log_lam), log_lam[0], self.log_s2 > -np.inf
@@ -73,10 +82,7 @@ class Filter(Shrinkage):
         return weighted_squares(rows, self.keeping)
 
     def gamma(self, z: Array) -> Array:
-        kept, defect = self.kept(z), self.engine.defect
-        # A step of refinement gives each coefficient its own relative accuracy. It is shrunk like the fit,
-        # or it would put rounding over a tiny singular value into the coefficients.
-        return self._from_basis(kept if defect is None else kept + self.kept(defect @ kept))
+        return (self.engine.combination(self.kept, z).T @ self.engine.right).T
 
     def _from_basis(self, z: Array) -> Array:
         return ((z if self.engine.mix is None else self.engine.mix @ z).T @ self.engine.right).T

@@ -74,7 +74,8 @@ class Regression(Smoother):
 
     def predictor(self) -> Predictor:
         centre = direct_centre(self.X, self.weights, self.intercept)
-        return LinearPredictor(centre=centre, column_names=self.names, made_in_float64=False)
+        predictor = LinearPredictor(centre=centre, column_names=self.names, made_in_float64=False)
+        return predictor.grouped(self.supports, self.penalty_count)
 
 
 class Refinement(NamedTuple):

@@ -28,10 +28,15 @@ _Ratio = tuple[float, ...]  # log λ relative to each penalty's own scale, less 
 
 _STRIDES = (4.0, 2.0, 1.0, 0.5)  # in log λ, of each stage's lattice
 # Shares of the mean score:
-_LEFT_IN_STAGE = 2e-3  # what the remaining votes may promise when a stage ends
+_LEFT_IN_STAGE = 4e-3  # what the remaining votes may promise when a stage ends
 _LAST_STAGE = 6e-3  # a stage that gains less is the last, since halving the stride leaves a quarter as much to gain
 _LEAST_GAIN = 5e-5  # of a target's own score; for less it stays where it is, so that targets stay gathered
-_LEAST_RECENT = 4  # ratios over which the rate of gains is taken
+_AFTER_FAILURE = 0.2  # what is left of a target's vote for a move that has failed it
+_BEYOND_CORE = 1.0  # in log λ; a target this far outside a penalty's core does not vote to go further
+# The rate of gains is believed once this share of the remaining votes has been spent, or so many targets' votes.
+_LEAST_SAMPLE, _ENOUGH_VOTERS = 0.25, 200
+# The least number of ratios to judge that rate by. Small problems have rough scores, and can afford more.
+_PATIENT_WORK, _LEAST_PATIENCE, _MOST_PATIENCE = 2e9, 4, 48
 _AUDIENCE = 4  # a ratio is tried on the nearest one in so many targets, or on as many as its decomposition is worth
 _LEAST_AUDIENCE = 256  # fewer targets cost no less
 _DIVISIONS_WITH_RATIOS, _DIVISIONS_WITH_FOLDS = 4, 16  # as for `best_levels`
@@ -50,6 +55,8 @@ class _Search:
         self.home, self.steps = np.zeros(count, int), np.zeros(count, np.int32)  # `home` is a position in `tried`
         self.log_lam, self.score, self.df = np.zeros((count, k)), np.full(count, np.inf), np.zeros(count)
         self.blocked = np.ones(count, bool)
+        n, r = smoother.basis.penalised.shape
+        self.patience = int(np.clip(_PATIENT_WORK / (n * r * (r + count)), _LEAST_PATIENCE, _MOST_PATIENCE))
 
     def visit(self, ratio: _Ratio, targets: np.ndarray, careful: bool = False) -> None:
         smoother, direction, is_first = self.profile.smoother, self.origin + ratio, not self.tried
@@ -101,26 +108,41 @@ class _Search:
     def stage(self, stride: float) -> float:
         """Visit the neighbours at this stride, and return the share of the mean score that was gained."""
         k, worth, total = len(self.origin), self.worth(), 0.0
-        say = np.where(worth > 0, worth * self.units(self.score), 0)
-        recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=max(k, _LEAST_RECENT))
+        hope = np.repeat(np.where(worth > 0, worth * self.units(self.score), 0)[:, None], 2 * k, axis=1)
         moves = stride * np.concatenate([np.eye(k), -np.eye(k)])
-        neighbours = functools.cache(lambda ratio: {tuple(near - near.min()) for near in ratio + moves})
+        neighbours = functools.cache(lambda ratio: [tuple(near - near.min()) for near in ratio + moves])
+        record: list[tuple[float, float]] = []  # what each ratio gained for its voters, and their votes
         while not self.is_cut_short:
             ratios, votes = list(self.tried), collections.defaultdict[_Ratio, float](float)
-            crowds = np.bincount(self.home, say)
-            for home in np.flatnonzero(crowds):
-                for ratio in neighbours(ratios[home]).difference(self.tried):
-                    votes[ratio] += crowds[home]
-            gained, spent = np.sum(recent, axis=0) if len(recent) == recent.maxlen else (np.inf, 1)
-            if not votes or gained / spent * sum(votes.values()) < _LEFT_IN_STAGE:
+            crowds = np.stack([np.bincount(self.home, each) for each in (hope * self.matters()).T], axis=1)
+            for home, move in np.argwhere(crowds).tolist():
+                if (ratio := neighbours(ratios[home])[move]) not in self.tried:
+                    votes[ratio] += crowds[home, move]
+            if not votes or self.promise(record, sum(votes.values())) < _LEFT_IN_STAGE:
                 break
             ratio, before = max(votes, key=votes.__getitem__), self.score.copy()
-            voters = np.array([ratio in neighbours(other) for other in ratios])[self.home]
-            self.visit(ratio, self.audience(ratio, voters))
+            voted = np.array([[near == ratio for near in neighbours(other)] for other in ratios])[self.home]
+            self.visit(ratio, self.audience(ratio, voted.any(axis=1)))
             gains = np.where(worth > 0, worth * (before - self.score), 0)
-            recent.append((gains[voters].sum(), votes[ratio]))
+            # A move that failed, or the reverse of one that gained, will likely fail from another ratio too.
+            hope[np.where(gains[:, None] > 0, np.roll(voted, k, axis=1), voted)] *= _AFTER_FAILURE
+            record.append((gains[voted.any(axis=1)].sum(), votes[ratio]))
             total += gains.sum()
         return total
+
+    def matters(self) -> np.ndarray:
+        """For each target, whether raising each λ could change its fit, and then whether lowering it could."""
+        low, high = self.ranges.core
+        return np.hstack([self.log_lam < high + _BEYOND_CORE, self.log_lam > low - _BEYOND_CORE])
+
+    def promise(self, record: list[tuple[float, float]], votes: float) -> float:
+        """What these votes would gain at the rate of the record's later half, once that is long enough to tell."""
+        recent = max(len(record) // 2, self.patience)
+        enough = min(_LEAST_SAMPLE * votes, _ENOUGH_VOTERS / len(self.score))
+        if len(record) < recent or sum(spent for _, spent in record) < enough:
+            return np.inf
+        gained, spent = np.sum(record[-recent:], axis=0)
+        return votes * gained / spent
 
     def audience(self, ratio: _Ratio, voters: np.ndarray) -> np.ndarray:
         """The voters, and then the targets whose penalties have the most similar shares."""

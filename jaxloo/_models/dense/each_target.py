@@ -22,7 +22,7 @@ from jaxloo._models.dense.predictors import (
     LinearPredictor,
 )
 from jaxloo._models.dense.projected import Projected
-from jaxloo._models.dense.rays import Ray, has_rays, ray_of, target_chunks
+from jaxloo._models.dense.rays import Ray, has_rays, ray_of, target_chunks, widest
 from jaxloo._models.dense.spectral import Spectral
 from jaxloo._models.dense.stacked import Stacked
 
@@ -105,7 +105,7 @@ def each_target(smoother: Projected, log_lams: np.ndarray) -> EachTarget:
         if isinstance(model, Kernels):
             fitted = updated(fitted, rows, predictor.predict(learnt, model.K[..., rows, :]))
         else:
-            linear = predictor if is_dual else Linear.predictor(model)
+            linear = predictor if is_dual else Linear.predictor(model)  # an additive model's own reads a table
             fitted = updated(fitted, rows, linear.predict(learnt, model.X[rows]))
     return EachTarget(
         weights=weights,
@@ -185,5 +185,5 @@ def _along(
     if wants_gamma and isinstance(engine, Spectral):
         gamma = engine.combination(lambda z: keeping.astype(dtype) * z, z)
     elif wants_gamma and isinstance(engine, Stacked):
-        gamma = cast(engine, np.float64).gamma_from(xp.asarray(direction), removed * xp.exp(-levels)[None])
+        gamma = widest(engine).gamma_from(xp.asarray(direction), removed * xp.exp(-levels)[None])
     return cast(_Shrunk(removed, keeping.sum(axis=0), removing.sum(axis=0), gamma), dtype)

@@ -63,7 +63,7 @@ def ray_of(engine: Engine, direction: np.ndarray, careful: bool = False) -> Ray:
         return Ray(log_s2=np.asarray(engine.log_s2, np.float64), active=np.asarray(engine.active))
     assert isinstance(engine, Stacked)
     xp, rows = namespace(engine), np.flatnonzero(engine.active)
-    root = cast(engine, np.float64).root(xp.asarray(direction))[rows]
+    root = widest(engine).root(xp.asarray(direction))[rows]
     if careful:
         vectors, s, _ = xp.linalg.svd(root, full_matrices=False)
         s2, resolved = np.asarray(s) ** 2, (eps(root) / _MOST_BLUR) ** 2
@@ -77,6 +77,10 @@ def ray_of(engine: Engine, direction: np.ndarray, careful: bool = False) -> Ray:
         rotation=updated(xp.zeros((len(engine.active), len(s2))), rows, vectors),
         least=-np.inf if s2.min(initial=np.inf) >= resolved else math.log(resolved),
     )
+
+
+def widest(engine: Stacked) -> Stacked:
+    return engine if engine.high.dtype == np.float64 else cast(engine, np.float64)
 
 
 def target_chunks(count: int, footprint: int, beside: Array) -> Iterator[slice]:

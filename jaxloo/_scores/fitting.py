@@ -39,7 +39,7 @@ def fit(smoother: Model, log_lam: ArrayLike = None) -> Fit:
         with scope_for(smoother.dtype):
             smoother = smoother.near(checked)
     if is_untransformed() and is_concrete(checked) and can_share(smoother, checked):
-        results, predictor = answer(smoother.dtype, lambda: _together(smoother, checked))
+        results, predictor = answer(smoother.dtype, lambda: _together(smoother, np.asarray(checked)))
     else:
         results, predictor = evaluate(_fit, smoother, log_lam, direct=True, trim=_trimmed), smoother.predictor()
     has_classes = smoother.family is not None and smoother.family.has_classes

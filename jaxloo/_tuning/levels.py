@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxloo._tuning.profiles import Scores
+from jaxloo._scores.profiles import Scores
 from jaxloo._tuning.scan import minima
 
 # In log λ. Every level is a short binary fraction, so that ratios survive being added to it, in float32 too.
@@ -74,7 +74,7 @@ def best_levels(
     grid = np.unique(np.append(np.arange(-(-lowest // fine) * fine, highest, fine), [lowest, highest]))
     table = _scan(scored, count, grid, np.searchsorted(grid * spacing, core), to_beat)
     owners, bracket = _candidates(grid, table, spacing)
-    blocked = np.isposinf(bracket.scores[:, ::2]).any(axis=1)
+    blocked = np.isposinf(bracket.scores[:, 0]) | np.isposinf(bracket.scores[:, 2])
     hopeful = np.isfinite(bracket.scores[:, 1]) & (np.diff(bracket.points) > 0).all(axis=1)
     if to_beat is not None:
         hopeful &= bracket.scores[:, 1] - _RIVAL_DIPS * bracket.vertex()[1] < to_beat[owners]
@@ -110,7 +110,7 @@ def _scan(scored: _Scored, count: int, grid: np.ndarray, core: np.ndarray, to_be
 
 def _candidates(grid: np.ndarray, table: np.ndarray, spacing: float) -> tuple[np.ndarray, _Bracket]:
     """Each target's lowest minimum on the grid, and its others that could turn out lower. Also whose they are."""
-    is_minimum = minima(np.broadcast_to(grid * spacing, table.shape), table)
+    is_minimum = minima(np.broadcast_to(grid * spacing, table.shape), table)  # type: ignore[arg-type]
     best = np.where(is_minimum, table, np.inf).argmin(axis=1)
     is_minimum[np.arange(len(table)), best] = True
     owners, places = np.nonzero(is_minimum)

@@ -9,26 +9,22 @@ import collections
 import functools
 
 import numpy as np
-from jax import Array
 
 from jaxloo._contract.model import Model
 from jaxloo._core.precision import full_precision, immediately
 from jaxloo._core.progress import count_step
-from jaxloo._core.small import in_numpy_if_on_host
-from jaxloo._models.dense.projected import Projected
-from jaxloo._models.dense.rays import has_rays, ray_of, target_chunks
 from jaxloo._scores.objective import Objective
+from jaxloo._scores.profiles import Profile, profile_of
 from jaxloo._scores.ranges import Ranges, ranges_of
 from jaxloo._tuning.descent import Settings
 from jaxloo._tuning.levels import best_levels
-from jaxloo._tuning.profiles import Profile, profile_of
 from jaxloo._tuning.result import Fields, bounds_reached
 
 _Ratio = tuple[float, ...]  # log λ relative to each penalty's own scale, less the least of those
 
 _STRIDES = (4.0, 2.0, 1.0, 0.5)  # in log λ, of each stage's lattice
 # Shares of the mean score:
-_LEFT_IN_STAGE = 4e-3  # what the remaining votes may promise when a stage ends
+_LEFT_IN_STAGE = 7e-3  # what the remaining votes may promise when a stage ends; they overlap, and gain half or less
 _LAST_STAGE = 6e-3  # a stage that gains less is the last, since halving the stride leaves a quarter as much to gain
 _LEAST_GAIN = 5e-5  # of a target's own score; for less it stays where it is, so that targets stay gathered
 _AFTER_FAILURE = 0.2  # what is left of a target's vote for a move that has failed it
@@ -41,6 +37,7 @@ _AUDIENCE = 4  # a ratio is tried on the nearest one in so many targets, or on a
 _LEAST_AUDIENCE = 256  # fewer targets cost no less
 _DIVISIONS_WITH_RATIOS, _DIVISIONS_WITH_FOLDS = 4, 16  # as for `best_levels`
 _CROWD = (0.01, 0.99)  # quantiles of the targets' df, between which a later ratio's scan starts
+_DF_POINTS = 64  # levels between which those are interpolated
 
 
 class _Search:
@@ -49,26 +46,25 @@ class _Search:
     def __init__(self, profile: Profile, ranges: Ranges, settings: Settings) -> None:
         self.profile, self.ranges, self.settings, smoother = profile, ranges, settings, profile.smoother
         count, k = smoother.response.y.shape[1], smoother.penalty_count
-        high = np.asarray(smoother.engine.high, np.float64)
-        self.origin = np.round(4 * (high - high[0])) / 4
+        self.origin = np.round(4 * (profile.log_scales - profile.log_scales[0])) / 4  # a short binary fraction
         self.tried: dict[_Ratio, int] = {}
         self.home, self.steps = np.zeros(count, int), np.zeros(count, np.int32)  # `home` is a position in `tried`
         self.log_lam, self.score, self.df = np.zeros((count, k)), np.full(count, np.inf), np.zeros(count)
         self.blocked = np.ones(count, bool)
-        n, r = smoother.basis.penalised.shape
+        n, r = profile.shape
         self.patience = int(np.clip(_PATIENT_WORK / (n * r * (r + count)), _LEAST_PATIENCE, _MOST_PATIENCE))
 
     def visit(self, ratio: _Ratio, targets: np.ndarray, careful: bool = False) -> None:
-        smoother, direction, is_first = self.profile.smoother, self.origin + ratio, not self.tried
+        direction, is_first = self.origin + ratio, not self.tried
         home = self.tried.setdefault(ratio, len(self.tried))
-        ray, free_df = ray_of(smoother.engine, direction, careful), float(smoother.basis.free_df)
+        ray, free_df = self.profile.ray(direction, careful), self.profile.free_df
         low, high = (float(np.max(end - direction)) for end in self.ranges.box)
         if len(ratio) == 1:
             core = (float(self.ranges.core[0][0]), float(self.ranges.core[1][0]))
             divisions = _DIVISIONS_WITH_FOLDS if self.profile.factorises else None
         else:
-            divisions, levels = _DIVISIONS_WITH_RATIOS, np.linspace(max(low, ray.least), high, 64)
-            dfs = free_df + ray.keeping(levels).sum(axis=1)
+            divisions, levels = _DIVISIONS_WITH_RATIOS, np.linspace(max(low, ray.least), high, _DF_POINTS)
+            dfs = self.profile.df(ray, levels)
             known = (free_df + 1 / 2, dfs[0] - 1 / 2) if is_first else self.df[targets]
             crowd = np.maximum(np.quantile(known, _CROWD), free_df + 1 / 2)
             core = tuple(np.interp(-crowd[::-1], -dfs, levels))
@@ -91,8 +87,7 @@ class _Search:
         self.home[winners], self.score[winners] = home, found.score[chosen]
         self.log_lam[winners] = direction + found.level[chosen, None]
         self.blocked[winners] = (found.blocked | cut_short)[chosen]
-        for part in target_chunks(len(winners), len(ray.log_s2), found.level):
-            self.df[winners[part]] = free_df + ray.keeping(found.level[chosen][part]).sum(axis=1)
+        self.df[winners] = self.profile.df(ray, found.level[chosen])
         if again.any():
             self.visit(ratio, targets[again], careful=True)
 
@@ -122,11 +117,11 @@ class _Search:
                 break
             ratio, before = max(votes, key=votes.__getitem__), self.score.copy()
             voted = np.array([[near == ratio for near in neighbours(other)] for other in ratios])[self.home]
-            self.visit(ratio, self.audience(ratio, voted.any(axis=1)))
+            self.visit(ratio, self.audience(ratio, voters := np.asarray(voted.any(axis=1))))
             gains = np.where(worth > 0, worth * (before - self.score), 0)
             # A move that failed, or the reverse of one that gained, will likely fail from another ratio too.
             hope[np.where(gains[:, None] > 0, np.roll(voted, k, axis=1), voted)] *= _AFTER_FAILURE
-            record.append((gains[voted.any(axis=1)].sum(), votes[ratio]))
+            record.append((gains[voters].sum(), votes[ratio]))
             total += gains.sum()
         return total
 
@@ -149,7 +144,7 @@ class _Search:
         shares = np.exp(-np.array([*self.tried, ratio]))
         roots = np.sqrt(shares / shares.sum(axis=1, keepdims=True))
         likeness = np.where(voters, np.inf, (roots @ roots[-1])[self.home])
-        count = max(voters.sum(), len(voters) // _AUDIENCE, self.profile.smoother.basis.width, _LEAST_AUDIENCE)
+        count = max(voters.sum(), len(voters) // _AUDIENCE, self.profile.shape[1], _LEAST_AUDIENCE)
         return np.sort(np.argsort(-likeness, kind="stable")[:count])
 
     @property
@@ -161,12 +156,11 @@ class _Search:
 @full_precision
 def search_together(smoother: Model, objective: Objective, settings: Settings) -> tuple[Fields, np.ndarray] | None:
     """The fields of a `Tuned`, and the targets that still need a search of their own. None if nothing is shared."""
-    if not has_rays(smoother):
-        return None
-    assert isinstance(smoother, Projected)
-    ranges, k = ranges_of(smoother), smoother.penalty_count
     with immediately():
-        if not np.isfinite(ranges.box).all() or not (profile := profile_of(in_numpy_if_on_host(smoother), objective)):
+        if (profile := profile_of(smoother, objective)) is None:
+            return None
+        ranges, k = ranges_of(smoother), smoother.penalty_count
+        if not np.isfinite(ranges.box).all():
             return None
         search = _Search(profile, ranges, settings)
         search.visit((0.0,) * k, np.arange(len(search.score)))
@@ -174,8 +168,8 @@ def search_together(smoother: Model, objective: Objective, settings: Settings) -
             if search.stage(stride) < _LAST_STAGE and stride < _STRIDES[0]:
                 break
     x, score, df = (array.astype(smoother.dtype) for array in (search.log_lam, search.score, search.df))
-    at_bound, at_floor = bounds_reached(x, ranges, 0)
-    by_penalty: dict[str, Array] = {"log_lam": x, "lam": np.exp(x), "at_bound": at_bound, "at_floor": at_floor}
+    at_bound, at_floor = bounds_reached(x, ranges, 0)  # type: ignore[arg-type]
+    by_penalty: Fields = {"log_lam": x, "lam": np.exp(x), "at_bound": at_bound, "at_floor": at_floor}
     fields = {
         **{name: smoother.user_shape(array) for name, array in by_penalty.items()},
         "score": score,

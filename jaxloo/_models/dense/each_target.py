@@ -1,7 +1,7 @@
 """A fit at a λ for each target, in which targets with one ratio between their penalties share a decomposition."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jaxloo._contract.predictor import Predictor
 from jaxloo._core.control import updated
 from jaxloo._core.precision import cast
 from jaxloo._core.tree import namespace
+from jaxloo._core.types import Numbers
 from jaxloo._linalg.arithmetic import squares
 from jaxloo._models.dense.hat import Parameters
 from jaxloo._models.dense.kernel import Kernels
@@ -67,11 +68,10 @@ class EachTarget(Solution):
         return self.learnt
 
 
-def can_share(smoother: object, log_lams: np.ndarray) -> bool:
+def can_share(smoother: object, log_lams: Numbers) -> TypeGuard[Projected]:
     """For a concrete smoother. λ = 0 and ∞ are limits, which a single solution knows how to take."""
     if not (log_lams.ndim == 2 and has_rays(smoother) and (abs(log_lams) < _MOST_LOG_LAM[log_lams.dtype.name]).all()):
         return False
-    assert isinstance(smoother, Projected)
     floor = smoother.floor
     return floor is None or not floor.strict or bool(jax.tree.map(np.asarray, floor).admits(log_lams))
 

@@ -6,6 +6,7 @@ eigenvectors turn any number of penalties into one. These are eager calls, with 
 
 import math
 from collections.abc import Iterator
+from typing import TypeGuard
 
 import numpy as np
 from jax import Array
@@ -15,6 +16,7 @@ from jaxloo._core.control import updated
 from jaxloo._core.precision import cast, eps
 from jaxloo._core.sharding import on_a_mesh
 from jaxloo._core.tree import Tree, is_numpy, namespace
+from jaxloo._core.types import Numbers
 from jaxloo._linalg import lapack
 from jaxloo._models.dense.engine import Engine
 from jaxloo._models.dense.projected import Projected
@@ -48,7 +50,7 @@ class Ray(Tree):
         return rows if self.rotation is None else rows @ self.rotation.astype(rows.dtype)
 
 
-def has_rays(smoother: object) -> bool:
+def has_rays(smoother: object) -> TypeGuard[Projected]:
     """Whether this concrete smoother has many targets, and an engine that can share its work among them."""
     if not isinstance(smoother, Projected) or smoother.response.y.shape[1] <= FEW_TARGETS:
         return False
@@ -83,7 +85,7 @@ def widest(engine: Stacked) -> Stacked:
     return engine if engine.high.dtype == np.float64 else cast(engine, np.float64)
 
 
-def target_chunks(count: int, footprint: int, beside: Array) -> Iterator[slice]:
+def target_chunks(count: int, footprint: int, beside: Numbers) -> Iterator[slice]:
     """Even chunks of targets that each hold `footprint` numbers, on the platform of `beside`."""
     most = max(_LEAST_CHUNK, chunk_length(footprint, is_numpy(beside), _CACHED_NUMBERS))
     size = -(-count // -(-count // most)) if count else 1

@@ -12,14 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxloo._contract.model import Model
 from jaxloo._core.chunks import CHUNK_NUMBERS
 from jaxloo._core.compiled import numpy_or_jit
 from jaxloo._core.control import take
-from jaxloo._core.small import padded_to
+from jaxloo._core.small import in_numpy_if_on_host, padded_to
 from jaxloo._core.tree import is_numpy, namespace
+from jaxloo._core.types import Numbers
 from jaxloo._inputs.folds import Folds
 from jaxloo._models.dense.projected import Projected
-from jaxloo._models.dense.rays import Ray, target_chunks
+from jaxloo._models.dense.rays import Ray, has_rays, ray_of, target_chunks
 from jaxloo._scores.built_in import declaration_of
 from jaxloo._scores.criteria import gcv, loo, reml
 from jaxloo._scores.folds import fold_cv
@@ -42,6 +44,16 @@ class Profile(ABC):
         self.smoother, self.xp = smoother, namespace(smoother)
         self.count, self.total = float(smoother.weights.count), float(smoother.weights.total)
         self.outside_df = float(smoother.basis.outside_df)
+        self.free_df, self.shape = float(smoother.basis.free_df), smoother.basis.penalised.shape
+        self.log_scales = np.asarray(smoother.engine.high, np.float64)  # of the data under each penalty
+
+    def ray(self, direction: np.ndarray, careful: bool) -> Ray:
+        return ray_of(self.smoother.engine, direction, careful)
+
+    def df(self, ray: Ray, levels: np.ndarray) -> np.ndarray:
+        distinct, places = np.unique(levels, return_inverse=True)
+        parts = target_chunks(len(distinct), len(ray.log_s2), distinct)
+        return self.free_df + np.concatenate([[], *(ray.keeping(distinct[part]).sum(axis=1) for part in parts)])[places]
 
     @abstractmethod
     def along(self, ray: Ray, targets: np.ndarray) -> Scores: ...
@@ -50,7 +62,7 @@ class Profile(ABC):
         z = self.smoother.response.summary.z
         return self.xp.concatenate([ray.rotated(z.T[targets[part]]) for part in target_chunks(len(targets), len(z), z)])
 
-    def in_chunks(self, function: Callable[[np.ndarray], Array], positions: np.ndarray, width: int) -> np.ndarray:
+    def in_chunks(self, function: Callable[[Numbers], Array], positions: np.ndarray, width: int) -> np.ndarray:
         def one(chunk: np.ndarray) -> np.ndarray:
             size = len(chunk) if self.xp is np else 2 ** (len(chunk) - 1).bit_length()  # few shapes to compile
             return np.asarray(function(padded_to(chunk, size)), np.float64)[: len(chunk)]
@@ -94,7 +106,7 @@ class _Gcv(_FromSums):
 class _Reml(_FromSums):
     def __init__(self, smoother: Projected) -> None:
         super().__init__(smoother)
-        w, self.contrasts = np.asarray(smoother.weights.values, np.float64), self.count - float(smoother.basis.free_df)
+        w, self.contrasts = np.asarray(smoother.weights.values, np.float64), self.count - self.free_df
         self.log_weights, self.unit = np.log(w[w > 0]).sum(), self.contrasts / 2
 
     def score(self, removing: np.ndarray, sums: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -138,7 +150,7 @@ class _Loo(_FromRows):
                 return np.full(len(positions), np.nan)
             factors = (size / complements) ** 2 / self.total
 
-            def some(chunk: np.ndarray) -> Array:
+            def some(chunk: Numbers) -> Array:
                 return _loo_scores(P, removing, z[chunk], _rows_of(self.outside, targets[chunk]), factors)
 
             return self.in_chunks(some, positions, len(P)) / float(size) ** 2
@@ -221,7 +233,7 @@ class _FoldCv(_FromRows):
             if not self.is_resolved(float(amplification)):
                 return np.full(len(positions), np.nan)
 
-            def some(chunk: np.ndarray) -> Array:
+            def some(chunk: Numbers) -> Array:
                 outside = _rows_of(stack.outside, targets[chunk])
                 return _fold_scores(P, removing, z[chunk], outside, Q, inverse, stack.scored)
 
@@ -247,10 +259,11 @@ def _fold_scores(
     return (errors @ scored).sum(axis=(0, 2))
 
 
-def profile_of(smoother: Projected, objective: Objective) -> Profile | None:
-    """None for a user's criterion or loss, and where a score is undefined or needs literal refits."""
-    if not isinstance(objective, BuiltIn) or not objective.has_natural_zero:
+def profile_of(smoother: Model, objective: Objective) -> Profile | None:
+    """None for a model without rays, a user's criterion or loss, and a score that is undefined or needs refits."""
+    if not (has_rays(smoother) and isinstance(objective, BuiltIn) and objective.has_natural_zero):
         return None
+    smoother = in_numpy_if_on_host(smoother)
     is_criterion = functools.partial(_computes, objective)
     if is_criterion(gcv):
         return _Gcv(smoother, float(objective.options))

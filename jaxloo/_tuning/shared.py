@@ -53,6 +53,7 @@ class _Search:
         self.blocked = np.ones(count, bool)
         n, r = profile.shape
         self.patience = int(np.clip(_PATIENT_WORK / (n * r * (r + count)), _LEAST_PATIENCE, _MOST_PATIENCE))
+        self.tolerance = _LEFT_IN_STAGE * (_LEAST_PATIENCE / self.patience) ** 0.5
 
     def visit(self, ratio: _Ratio, targets: np.ndarray, careful: bool = False) -> None:
         direction, is_first = self.origin + ratio, not self.tried
@@ -113,7 +114,7 @@ class _Search:
             for home, move in np.argwhere(crowds).tolist():
                 if (ratio := neighbours(ratios[home])[move]) not in self.tried:
                     votes[ratio] += crowds[home, move]
-            if not votes or self.promise(record, sum(votes.values())) < _LEFT_IN_STAGE:
+            if not votes or self.promise(record, sum(votes.values())) < self.tolerance:
                 break
             ratio, before = max(votes, key=votes.__getitem__), self.score.copy()
             voted = np.array([[near == ratio for near in neighbours(other)] for other in ratios])[self.home]
@@ -169,7 +170,7 @@ def search_together(smoother: Model, objective: Objective, settings: Settings) -
                 break
     x, score, df = (array.astype(smoother.dtype) for array in (search.log_lam, search.score, search.df))
     at_bound, at_floor = bounds_reached(x, ranges, 0)  # type: ignore[arg-type]
-    by_penalty: Fields = {"log_lam": x, "lam": np.exp(x), "at_bound": at_bound, "at_floor": at_floor}
+    by_penalty: Fields = {"log_lam": x, "lam": np.exp(x), "at_bound": at_bound.astype(np.int32), "at_floor": at_floor}
     fields = {
         **{name: smoother.user_shape(array) for name, array in by_penalty.items()},
         "score": score,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxloo._scores.profiles import Scores
-from jaxloo._tuning.scan import minima
+from jaxloo._tuning.scan import minima, rational_minimum
 
 # In log λ. Every level is a short binary fraction, so that ratios survive being added to it, in float32 too.
 SCAN_SPACING = 1.5
@@ -72,13 +72,14 @@ def best_levels(
         return np.where(np.isnan(result), np.inf, result)
 
     grid = np.unique(np.append(np.arange(-(-lowest // fine) * fine, highest, fine), [lowest, highest]))
-    table = _scan(scored, count, grid, np.searchsorted(grid * spacing, core), to_beat)
+    table, spans = _scan(scored, count, grid, np.searchsorted(grid * spacing, core), to_beat)
     owners, bracket = _candidates(grid, table, spacing)
     blocked = np.isposinf(bracket.scores[:, 0]) | np.isposinf(bracket.scores[:, 2])
     hopeful = np.isfinite(bracket.scores[:, 1]) & (np.diff(bracket.points) > 0).all(axis=1)
     if to_beat is not None:
         hopeful &= bracket.scores[:, 1] - _RIVAL_DIPS * bracket.vertex()[1] < to_beat[owners]
-    _close_in(scored, owners, bracket, hopeful & ~blocked, 1 if divisions else len(_STENCIL) // 2)
+    guesses = _rational_guesses(grid, table[owners], spans[owners], bracket, spacing)
+    _close_in(scored, owners, bracket, guesses, hopeful & ~blocked, divisions is None)
     place, score = bracket.points[:, 1].astype(float), bracket.scores[:, 1].copy()
     if divisions is None:
         inner = np.flatnonzero(hopeful & ~blocked)
@@ -91,11 +92,16 @@ def best_levels(
 _Scored = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def _scan(scored: _Scored, count: int, grid: np.ndarray, core: np.ndarray, to_beat: np.ndarray | None) -> np.ndarray:
-    """Scores (targets, grid). Outwards from where a target's score rises or loses hope, a little more stands in."""
+def _scan(
+    scored: _Scored, count: int, grid: np.ndarray, core: np.ndarray, to_beat: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Scores (targets, grid). Outwards from where a target's score rises or loses hope, a little more stands in.
+
+    Also the first and last columns in which each target has a true score.
+    """
     first = int(np.clip(core[0] - 1, 0, len(grid) - 2))
-    last, everyone = int(np.clip(core[1], first + 1, len(grid) - 1)), np.arange(count)
-    table = np.empty((count, len(grid)))
+    last, everyone = int(np.clip(core[1] - 1, first + 1, len(grid) - 1)), np.arange(count)
+    table, spans = np.empty((count, len(grid))), np.tile([first, last], (count, 1))
     for i in range(first, last + 1):
         table[:, i] = scored(np.full(count, grid[i]), everyone)
     for outwards, columns in ((-1, range(first - 1, -1, -1)), (1, range(last + 1, len(grid)))):
@@ -105,7 +111,21 @@ def _scan(scored: _Scored, count: int, grid: np.ndarray, core: np.ndarray, to_be
             hopeful = (edge < inner) & (to_beat is None or edge - _RIVAL_DIPS * (inner - edge) < to_beat)
             falling = np.flatnonzero(hopeful | (np.isposinf(inner) & (outwards > 0)))
             table[falling, i] = scored(np.full(len(falling), grid[i]), falling)
-    return table
+            spans[falling, int(outwards > 0)] = i
+    return table, spans
+
+
+def _rational_guesses(
+    grid: np.ndarray, table: np.ndarray, spans: np.ndarray, bracket: _Bracket, spacing: float
+) -> np.ndarray:
+    """As in `rational_vertices`, the minimum within each bracket, or NaN."""
+    low, middle, high = bracket.points.T
+    start = np.clip(np.searchsorted(grid, middle) - 2, spans[:, 0], spans[:, 1] - 4)
+    near = np.maximum(start[:, None] + np.array([2, 1, 3, 0, 4]), 0)
+    rises = np.take_along_axis(table, np.minimum(near, len(grid) - 1), 1) - bracket.scores[:, 1:2]
+    ratios = np.exp(spacing * (grid.take(near.T, mode="clip") - middle))
+    place = np.rint(middle + np.log(rational_minimum(ratios, list(rises.T))[0]) / spacing)
+    return np.where((start >= spans[:, 0]) & (low < place) & (place < high), place, np.nan)
 
 
 def _candidates(grid: np.ndarray, table: np.ndarray, spacing: float) -> tuple[np.ndarray, _Bracket]:
@@ -121,11 +141,14 @@ def _candidates(grid: np.ndarray, table: np.ndarray, spacing: float) -> tuple[np
     return owners[keep], _Bracket(*(a[keep] for a in bracket))
 
 
-def _close_in(scored: _Scored, owners: np.ndarray, bracket: _Bracket, going: np.ndarray, near: int) -> None:
-    """Successive parabolas, in place, until the vertex is fewer than `near` points from the middle."""
-    for _ in range(_MOST_MOVES):
-        trial = np.rint(bracket.vertex()[0]).astype(int)
-        going = going & (abs(trial - bracket.points[:, 1]) >= near)
+def _close_in(
+    scored: _Scored, owners: np.ndarray, bracket: _Bracket, guesses: np.ndarray, going: np.ndarray, roughly: bool
+) -> None:
+    """The guesses and then successive parabolas, in place, until the vertex is the middle or `roughly` so."""
+    near, guessed = _STENCIL[-1] if roughly else 1, np.isfinite(guesses)
+    for move in range(_MOST_MOVES):
+        trial = np.rint(np.where(guessed & (move == 0), guesses, bracket.vertex()[0])).astype(int)
+        going = going & (abs(trial - bracket.points[:, 1]) >= near) & ~(guessed & (move > 0) & roughly)
         if not len(rows := np.flatnonzero(going)):
             return
         points = np.column_stack([bracket.points[rows], trial[rows]])

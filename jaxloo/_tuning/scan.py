@@ -66,6 +66,16 @@ def rational_vertices(grid: Array, scores: Array, count: Array) -> tuple[Array, 
     index = xp.arange(len(grid), dtype=np.int32)
     near = xp.clip(index - 2, 0, count - 5)[None] + np.array([[2], [1], [3], [0], [4]], np.int32)
     t, g = xp.exp(grid[near] - grid[None]), list(scores[near] - scores[None])
+    best, dip = rational_minimum(t, g)
+    place = grid + xp.log(best)
+    nearby = (place > grid[xp.maximum(index - 1, 0)]) & (place < grid[xp.minimum(index + 1, count - 1)]) & (dip >= 0)
+    plain_place, plain_dip = parabola_vertices(grid, scores)
+    return xp.where(nearby, place, plain_place), xp.where(nearby, xp.maximum(2 * dip, plain_dip), plain_dip)
+
+
+def rational_minimum(t: Array, g: list[Array]) -> tuple[Array, Array]:
+    """Where the ratio of two quadratics through five points (t, g) has its minimum, and minus its value there."""
+    xp = namespace(t)
     unit = abs(g[3]) + abs(g[4])
     # Thiele's continued fraction g₀ + (t − t₀)/(g₁ + (t − t₁)/(g₂ + …)), multiplied out from the bottom.
     g = [value / unit for value in g]
@@ -80,7 +90,4 @@ def rational_vertices(grid: Array, scores: Array, count: Array) -> tuple[Array, 
     root = xp.sqrt(b * b - a * c)
     best = xp.where(b > 0, -a / (b + root), (root - b) / c)
     dip = -unit * (p[0] + best * (p[1] + best * p[2])) / (q[0] + best * (q[1] + best * q[2]))
-    place = grid + xp.log(best)
-    nearby = (place > grid[xp.maximum(index - 1, 0)]) & (place < grid[xp.minimum(index + 1, count - 1)]) & (dip >= 0)
-    plain_place, plain_dip = parabola_vertices(grid, scores)
-    return xp.where(nearby, place, plain_place), xp.where(nearby, xp.maximum(2 * dip, plain_dip), plain_dip)
+    return best, dip

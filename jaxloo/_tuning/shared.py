@@ -35,7 +35,7 @@ _LEAST_SAMPLE, _ENOUGH_VOTERS = 0.25, 200
 _PATIENT_WORK, _LEAST_PATIENCE, _MOST_PATIENCE = 2e9, 4, 48
 _AUDIENCE = 4  # a ratio is tried on the nearest one in so many targets, or on as many as its decomposition is worth
 _LEAST_AUDIENCE = 256  # fewer targets cost no less
-_DIVISIONS_WITH_RATIOS, _DIVISIONS_WITH_FOLDS = 4, 16  # as for `best_levels`
+_DIVISIONS_WITH_RATIOS, _DIVISIONS_WITH_FOLDS = 4, 8  # as for `best_levels`
 _CROWD = (0.01, 0.99)  # quantiles of the targets' df, between which a later ratio's scan starts
 _DF_POINTS = 64  # levels between which those are interpolated
 

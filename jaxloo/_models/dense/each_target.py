@@ -10,10 +10,10 @@ from jax import Array
 from jaxloo._contract.model import Solution
 from jaxloo._contract.predictor import Predictor
 from jaxloo._core.control import updated
-from jaxloo._core.precision import cast
+from jaxloo._core.precision import cast, eps
 from jaxloo._core.tree import namespace
 from jaxloo._core.types import Numbers
-from jaxloo._linalg.arithmetic import squares
+from jaxloo._linalg.arithmetic import divide, squares
 from jaxloo._models.dense.hat import Parameters
 from jaxloo._models.dense.kernel import Kernels
 from jaxloo._models.dense.linear import Linear
@@ -30,7 +30,7 @@ from jaxloo._models.dense.stacked import Stacked
 _SAME_RATIO = 2.0**-40  # in log λ: no more than the rounding of exp and log
 _LEAST_SHARING = 3  # targets; a decomposition costs about as many factorisations
 _MOST_LOG_LAM = {"float64": 300, "float32": 40}  # beyond, 1/λ times the data could leave the type's range
-_MOST_DUAL_ROUNDING = {"float64": 1e-7, "float32": 1e-2}  # eps·s²/λ, a loose bound on that in a dual prediction
+_MOST_DUAL_ROUNDING = {"float64": 1e-7, "float32": 1e-2}  # of y's size; a loose bound, for a dual prediction
 
 
 class _Shrunk(NamedTuple):
@@ -79,12 +79,11 @@ def can_share(smoother: object, log_lams: Numbers) -> TypeGuard[Projected]:
 def each_target(smoother: Projected, log_lams: np.ndarray) -> EachTarget:
     """The solution at `log_lams`, (targets, k)."""
     xp, basis, model, weights = namespace(smoother), smoother.basis, smoother.model, smoother.weights
-    z, is_dual = smoother.response.summary, _suits_dual(smoother, log_lams)
-    wants_gamma = isinstance(model, Linear) and not (is_dual and isinstance(smoother.engine, Stacked))
-    order, parts = zip(*_by_ratio(smoother, log_lams.astype(np.float64), wants_gamma), strict=True)
-    back = np.argsort(np.concatenate(order))
-    shrunk = jax.tree.map(lambda *each: xp.concatenate(each, axis=-1).take(back, axis=-1), *parts)
-    del parts
+    z, is_dual = smoother.response.summary, _is_wide_ridge(smoother)
+    by_residuals = is_dual and isinstance(smoother.engine, Stacked)
+    shrunk = _shrunk(smoother, log_lams, isinstance(model, Linear) and not by_residuals)
+    if by_residuals and _dual_cancels(smoother, log_lams, shrunk.removed):
+        shrunk, is_dual = _shrunk(smoother, log_lams, True), False
     e = basis.penalised @ shrunk.removed
     e += z.outside
 
@@ -119,20 +118,20 @@ def each_target(smoother: Projected, log_lams: np.ndarray) -> EachTarget:
     )
 
 
-def _suits_dual(smoother: Projected, log_lams: np.ndarray) -> bool:
-    """Whether this is ridge with more coefficients than coordinates, which would do in their place."""
+def _is_wide_ridge(smoother: Projected) -> bool:
+    """Whether it has more coefficients than coordinates, which would do in their place."""
     engine, model = smoother.engine, smoother.model
     if not (isinstance(smoother.predictor(), LinearPredictor) and isinstance(model, Linear)):
         return False
-    if model.coefficients.penalised is not None or model.X.shape[1] <= len(model.X):
-        return False
-    if isinstance(engine, Spectral):
-        return True
-    assert isinstance(engine, Stacked)
-    # A dual prediction cancels by as much as the condition number of I + G, which this bounds.
-    low, high, narrow = np.asarray(engine.low) - log_lams, np.asarray(engine.high) - log_lams, log_lams.dtype
-    spread = np.logaddexp.reduce(high, axis=1) - low.min(axis=1).clip(0)
-    return engine.dual and bool(np.finfo(narrow).eps * np.exp(spread.max()) < _MOST_DUAL_ROUNDING[narrow.name])
+    is_wide = model.coefficients.penalised is None and model.X.shape[1] > len(model.X)
+    return is_wide and (not isinstance(engine, Stacked) or engine.dual)
+
+
+def _dual_cancels(smoother: Projected, log_lams: np.ndarray, removed: Array) -> bool:
+    """The fit is G·Nz, whose terms may be as large as tr G·‖Nz‖."""
+    trace = np.exp(np.asarray(smoother.engine.high, np.float64) - log_lams).sum(axis=1)
+    share = np.sqrt(np.asarray(divide(squares(removed, 0), squares(smoother.response.summary.z, 0))))
+    return not (eps(removed) * trace * share < _MOST_DUAL_ROUNDING[removed.dtype.name]).all()
 
 
 def _regression(
@@ -153,6 +152,12 @@ def _regression(
     lazy = DualLinearPredictor(**vars(predictor), rows=rows, spreads=xp.where(ranges > 0, ranges, np.inf))
     learnt = {"dual": dual, "gains": gains, "level": z.level}
     return lazy, {**learnt, "intercept": lazy.predict(learnt, xp.zeros_like(rows[:1]))[0]}
+
+
+def _shrunk(smoother: Projected, log_lams: np.ndarray, wants_gamma: bool) -> _Shrunk:
+    order, parts = zip(*_by_ratio(smoother, log_lams.astype(np.float64), wants_gamma), strict=True)
+    back = np.argsort(np.concatenate(order))
+    return jax.tree.map(lambda *each: namespace(each).concatenate(each, axis=-1).take(back, axis=-1), *parts)
 
 
 def _by_ratio(smoother: Projected, log_lams: np.ndarray, wants_gamma: bool) -> Iterator[tuple[np.ndarray, _Shrunk]]:

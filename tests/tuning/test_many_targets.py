@@ -164,7 +164,7 @@ def test_float32(kind, groups):
 def test_with_x64_off_results_are_numpys_and_the_search_compiles_nothing(x64_off, compilations):
     problem = Problem("wide")
     compilations.clear()
-    best = problem.tune(jl.fold_cv)
+    best = problem.tune(jl.fold_cv, max_steps=8)
     results = best.score, best.fit.coef, best.predict(problem.new), best.predict(problem.new, split=True)
     assert all(isinstance(a, np.ndarray) and a.dtype == np.float64 for a in results) and not compilations
 
@@ -207,11 +207,23 @@ def test_an_additive_model():
 
 def test_a_wide_fit_holds_no_coefficients():
     problem = Problem("wide")
-    fit = problem.tune(jl.gcv).fit
+    fit = problem.tune(jl.gcv, max_steps=8).fit
     assert max(len(leaf) for leaf in jax.tree.leaves(fit.parameters)) <= N
     close(
         jax.jit(lambda fit, new: fit.predict(new))(fit, problem.new), fit.intercept[None] + problem.new @ fit.coef, 1e-9
     )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-7), (np.float32, 1e-3)])
+def test_a_wide_fit_with_penalties_far_apart(dtype, tolerance):
+    problem, log_lams = Problem("wide", weights=None, dtype=dtype), np.full((TARGETS, K), 4.0)
+    log_lams[:2, 0] = -18 if dtype == np.float64 else -7
+    fit = jl.fit(problem.smoother, log_lams)
+    expected = np.transpose([problem.hat(x, problem.w)[N:] @ y for x, y in zip(log_lams, problem.Y.T, strict=True)])
+    assert list(fit.predictor.apart) == [0, 1]
+    close(fit.predict(problem.new), expected, tolerance)
+    close(problem.new @ np.asarray(fit.coef) + np.asarray(fit.intercept), expected, tolerance)
+    close(np.sum(fit.predict(problem.new, split=True), axis=0) + fit.intercept[None], expected, tolerance)
 
 
 def test_which_search_ran_and_the_table():

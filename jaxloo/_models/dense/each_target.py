@@ -82,14 +82,12 @@ def each_target(smoother: Projected, log_lams: np.ndarray) -> EachTarget:
     z, is_dual = smoother.response.summary, _is_wide_ridge(smoother)
     by_residuals = is_dual and isinstance(smoother.engine, Stacked)
     shrunk = _shrunk(smoother, log_lams, isinstance(model, Linear) and not by_residuals)
-    if by_residuals and _dual_cancels(smoother, log_lams, shrunk.removed):
-        shrunk, is_dual = _shrunk(smoother, log_lams, True), False
     e = basis.penalised @ shrunk.removed
     e += z.outside
 
-    predictor, gains = smoother.predictor(), xp.asarray(np.exp(-log_lams.T))
+    predictor: Predictor
     if isinstance(model, Kernels):
-        predictor, own = DualKernelPredictor(**vars(predictor)), model.K
+        predictor, own, gains = DualKernelPredictor(**vars(model.predictor())), model.K, xp.asarray(np.exp(-log_lams.T))
         dual = weights.values[:, None] * e
         learnt = {"dual": dual, "gains": gains, "intercept": xp.zeros_like(e[0])}
         if smoother.intercept:
@@ -97,7 +95,7 @@ def each_target(smoother: Projected, log_lams: np.ndarray) -> EachTarget:
             learnt["intercept"] = z.level - predictor.predict(learnt, mean_row)[0]
     else:
         assert isinstance(model, Linear)
-        predictor, learnt = _regression(smoother, model, shrunk, gains, is_dual)
+        predictor, learnt = _regression(smoother, model, shrunk, log_lams, is_dual)
 
     fitted = smoother.response.y - e
     if len(rows := np.flatnonzero(~weights.counted)):  # which may lie outside the span of the others
@@ -127,29 +125,35 @@ def _is_wide_ridge(smoother: Projected) -> bool:
     return is_wide and (not isinstance(engine, Stacked) or engine.dual)
 
 
-def _dual_cancels(smoother: Projected, log_lams: np.ndarray, removed: Array) -> bool:
-    """The fit is G·Nz, whose terms may be as large as tr G·‖Nz‖."""
+def _dual_cancels(smoother: Projected, log_lams: np.ndarray, removed: Array) -> np.ndarray:
+    """For which targets. The fit is G·Nz, whose terms may be as large as tr G·‖Nz‖."""
     trace = np.exp(np.asarray(smoother.engine.high, np.float64) - log_lams).sum(axis=1)
     share = np.sqrt(np.asarray(divide(squares(removed, 0), squares(smoother.response.summary.z, 0))))
-    return not (eps(removed) * trace * share < _MOST_DUAL_ROUNDING[removed.dtype.name]).all()
+    return np.flatnonzero(eps(removed) * trace * share > _MOST_DUAL_ROUNDING[removed.dtype.name])
 
 
 def _regression(
-    smoother: Projected, model: Linear, shrunk: _Shrunk, gains: Array, is_dual: bool
+    smoother: Projected, model: Linear, shrunk: _Shrunk, log_lams: np.ndarray, is_dual: bool
 ) -> tuple[Predictor, Parameters]:
-    xp, engine, z, predictor = namespace(gains), smoother.engine, smoother.response.summary, smoother.predictor()
+    xp, engine, z, predictor = namespace(smoother), smoother.engine, smoother.response.summary, smoother.predictor()
     spread = xp.sqrt((squares(z.z_free, 0) + squares(z.z, 0) + z.outside_rss) / smoother.weights.total)
     if not is_dual:
         assert shrunk.gamma is not None
         gamma = engine.right.T @ shrunk.gamma if isinstance(engine, Spectral) else shrunk.gamma
         return predictor, model.parameters_from(model.coefficients(z.z_free, gamma), z.level, spread)
+    gains, apart, apart_coef = xp.asarray(np.exp(-log_lams.T)), np.zeros(0, int), None
     if isinstance(engine, Stacked):
         rows, dual = engine.root(xp.zeros_like(engine.high)), shrunk.removed
+        if len(apart := _dual_cancels(smoother, log_lams, dual)):
+            theirs = smoother.replace(response=jax.tree.map(lambda a: a[..., apart], smoother.response))
+            apart_coef = _shrunk(theirs, log_lams[apart], wants_gamma=True).gamma
     else:
         assert isinstance(engine, Spectral) and shrunk.gamma is not None
         rows, dual, gains = engine.right, shrunk.gamma, xp.ones_like(gains)
     ranges = xp.ptp(model.X, axis=0)
-    lazy = DualLinearPredictor(**vars(predictor), rows=rows, spreads=xp.where(ranges > 0, ranges, np.inf))
+    lazy = DualLinearPredictor(
+        **vars(predictor), rows=rows, spreads=xp.where(ranges > 0, ranges, np.inf), apart=apart, apart_coef=apart_coef
+    )
     learnt = {"dual": dual, "gains": gains, "level": z.level}
     return lazy, {**learnt, "intercept": lazy.predict(learnt, xp.zeros_like(rows[:1]))[0]}
 

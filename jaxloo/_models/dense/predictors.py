@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxloo import _inputs as inputs
 from jaxloo._contract.predictor import Predictor, WithCoefficients
+from jaxloo._core.control import updated
 from jaxloo._core.precision import eps, is_untransformed
 from jaxloo._core.small import as_numpy
 from jaxloo._core.tree import Tree, fetched, is_concrete, is_numpy, namespace, static
@@ -140,12 +141,19 @@ def _from_dual(crosses: Iterator[Array] | Array, parameters: Parameters, base: A
 class DualLinearPredictor(_Dual, LinearPredictor):
     rows: Array  # (r, p): a group's coefficients are its columns of these, times the dual vector and the gain
     spreads: Array  # (p,): each column's range, or infinity if it has none
+    apart: Numbers  # the few targets whose dual vectors would lose digits, and their coefficients
+    apart_coef: Array | None
 
     def predict(self, parameters: Parameters, new: Array) -> Array:
         assert self.groups is not None
         xp, origin, new = namespace(self.rows), self.centre.origin, new.astype(self.rows.dtype)
-        crosses = self.groups.products(new if self.split else self.centre(new), self.rows.T)
-        value = _from_dual(crosses, parameters, None if self.split else parameters["level"])
+        new, level = (new, None) if self.split else (self.centre(new), parameters["level"])
+        value = _from_dual(self.groups.products(new, self.rows.T), parameters, level)
+        if self.apart_coef is not None:
+            parts = xp.stack(list(self.groups.products(new, self.apart_coef)))
+            value = updated(
+                value, (..., self.apart), parts if level is None else parts.sum(0) + level[None, self.apart]
+            )
         if self.made_in_float64 and origin.dtype == jnp.float32:
             # As for `LinearPredictor`, by each column's own spread.
             flattened = eps(origin) * abs(origin) > _MOST_NARROWING * self.spreads
@@ -154,7 +162,8 @@ class DualLinearPredictor(_Dual, LinearPredictor):
 
     def coef(self, parameters: Parameters) -> Array:
         assert self.groups is not None
-        return (self.rows.T @ parameters["dual"]) * parameters["gains"][self.groups.labels]
+        coef = (self.rows.T @ parameters["dual"]) * parameters["gains"][self.groups.labels]
+        return coef if self.apart_coef is None else updated(coef, (..., self.apart), self.apart_coef)
 
 
 class DualKernelPredictor(_Dual, KernelPredictor):

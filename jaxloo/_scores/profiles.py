@@ -190,7 +190,7 @@ class _FoldCv(_FromRows):
 
     def __init__(self, smoother: Projected, folds: Folds) -> None:
         super().__init__(smoother)
-        self.stacks, labels = [], np.append(folds.labels, -1)
+        self.stacks, labels = [], np.pad(folds.labels, (0, 1), constant_values=-1)
         for rows, owners in zip(map(np.asarray, folds.dropped), map(np.asarray, folds.owners), strict=True):
             scored = self.narrow((labels[rows] == owners[:, None])[..., None] / self.total)
             beyond = None if rows.shape[1] > smoother.basis.width else self._beyond(rows)

@@ -120,7 +120,7 @@ def _rational_guesses(
 ) -> np.ndarray:
     """As in `rational_vertices`, the minimum within each bracket, or NaN."""
     low, middle, high = bracket.points.T
-    start = np.clip(np.searchsorted(grid, middle) - 2, spans[:, 0], spans[:, 1] - 4)
+    start = np.clip(np.asarray(np.searchsorted(grid, middle)) - 2, spans[:, 0], spans[:, 1] - 4)
     near = np.maximum(start[:, None] + np.array([2, 1, 3, 0, 4]), 0)
     rises = np.take_along_axis(table, np.minimum(near, len(grid) - 1), 1) - bracket.scores[:, 1:2]
     ratios = np.exp(spacing * (grid.take(near.T, mode="clip") - middle))

@@ -39,7 +39,7 @@ def summarise(tuned: Any) -> str:
         **_BOUNDS,
         -2: "as low as can be trusted" if smoother.family else f"at the floor of {smoother.dtype}",
     }
-    ends = None if smoother.penalty_shape is None else np.asarray(tuned.at_bound) - np.asarray(tuned.at_floor)
+    ends = np.zeros(0) if smoother.penalty_shape is None else np.asarray(tuned.at_bound) - np.asarray(tuned.at_floor)
     converged, lam = np.asarray(tuned.converged), np.asarray(tuned.lam)
     score = f"{tuned.criterion_name} {np.mean(np.asarray(tuned.score)):.6g}" + (
         "" if smoother.one_target else " (mean over targets)"

@@ -143,10 +143,11 @@ def test_an_optimiser_gains_under_one_percent(kind, criterion):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "groups"), [("penalized", 3), ("wide", 3)])
+@pytest.mark.parametrize(("kind", "groups"), [("tall", 3), ("wide", 3)])
 def test_within_one_percent_of_separate_searches(kind, groups):
     problem = Problem(kind, groups)
-    alone = [jl.tune(jl.penalized(problem.all[:N], y, problem.S, weights=problem.w), jl.loo) for y in problem.Y.T]
+    X, labels = problem.all[:N], np.arange(problem.all.shape[1]) % groups
+    alone = [jl.tune(jl.ridge(X, y, groups=labels, weights=problem.w), jl.loo) for y in problem.Y.T]
     assert problem.tune(jl.loo).score.mean() < 1.01 * np.mean([one.score for one in alone])
 
 
@@ -203,6 +204,26 @@ def test_an_additive_model():
     assert best.search == "shared"
     for ours, theirs in [(best.fit.intercept, alone.intercept), (best.fit.fitted, alone.predict(data))]:
         close(np.asarray(ours)[..., 4], np.asarray(theirs)[..., 4], 1e-8)
+
+
+@pytest.mark.slow
+def test_a_target_that_rounding_hides_gets_its_own_search():
+    X = np.column_stack([Problem("tall").all[:N], RUNS == 0]).astype(np.float32)
+    Y = Problem("tall").Y.astype(np.float32)
+    Y[:, 3] = X[:, :6].sum(axis=1) + np.float32(1e-3) * Y[:, 3]
+    best, alone = (jl.tune(jl.ridge(X, y), jl.fold_cv, folds=RUNS, per_target=True) for y in (Y, Y[:, 3]))
+    assert best.search == "shared" and abs(best.log_lam[3] - alone.log_lam) < 0.1
+    close(best.score[3], alone.score, 1e-2)
+
+
+def test_an_offset_and_missing_rows():
+    problem, offset = Problem("wide", 1), np.linspace(0, 9, N)
+    X, Y = (np.where(UNEVEN[:, None] > 0, a, np.nan) for a in (problem.all[:N], problem.Y + offset[:, None]))
+    best, clean = jl.tune(jl.ridge(X, Y, weights=UNEVEN, offset=offset), jl.loo, per_target=True), problem.tune(jl.loo)
+    close(best.score, clean.score, 1e-8)
+    fitted = np.asarray(best.fit.fitted)
+    assert np.isnan(fitted[UNEVEN == 0]).all()
+    close(fitted[UNEVEN > 0], (np.asarray(clean.fit.fitted) + offset[:, None])[UNEVEN > 0], 1e-6)
 
 
 def test_a_wide_fit_holds_no_coefficients():

@@ -70,7 +70,9 @@ class EachTarget(Solution):
 
 def can_share(smoother: object, log_lams: Numbers) -> TypeGuard[Projected]:
     """For a concrete smoother. λ = 0 and ∞ are limits, which a single solution knows how to take."""
-    if not (log_lams.ndim == 2 and has_rays(smoother) and (abs(log_lams) < _MOST_LOG_LAM[log_lams.dtype.name]).all()):
+    if not (
+        log_lams.ndim == 2 and has_rays(smoother) and (np.abs(log_lams) < _MOST_LOG_LAM[log_lams.dtype.name]).all()
+    ):
         return False
     floor = smoother.floor
     return floor is None or not floor.strict or bool(jax.tree.map(np.asarray, floor).admits(log_lams))

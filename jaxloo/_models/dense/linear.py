@@ -2,7 +2,6 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -73,6 +72,12 @@ class Linear(Parametrisation):
         mean = hat.perturbed(self.centre.origin + self.centre.offset, self._mean_change)
         return hat.xp.column_stack([1 / hat.weights.total - Z @ mean, Z])
 
+    def unit_parameters(self, hat: ProjectedHat) -> Parameters:
+        w = hat.weights.values
+        coef, level = (w[:, None] * self._Z(hat)).T, int(hat.intercept) * w / hat.weights.total
+        level = hat.perturbed(level, lambda moved: -self._mean_change(moved) @ coef) if hat.intercept else level
+        return linear_parameters(coef, level, hat.xp.full_like(w, np.inf), self.centre)
+
     def column_df(self, hat: ProjectedHat, passed: Array | None = None) -> Array:
         Z = self._Z(hat) if passed is None else hat.basis.whole @ (self._from_basis(hat) @ passed).T
         return hat.weights.values @ (Z * self.centre(self.X))
@@ -96,14 +101,12 @@ class Linear(Parametrisation):
         first = xp.concatenate([(1 / hat.weights.total)[None], away])
         return xp.concatenate([first[None], xp.concatenate([away[:, None], (M + M.T) / 2], axis=1)])
 
-    def name_of(self, z_free: np.ndarray) -> str:
-        column = self.strongest_column(z_free)
+    def name_of(self, coef: np.ndarray) -> str:
+        column = self.strongest_column(coef)
         return f"Column {column if self.names is None else self.names[column]!r} of X"
 
-    def strongest_column(self, z_free: np.ndarray) -> int:
-        coefficients, X = jax.tree.map(on_host, (self.coefficients, self.X))
-        beta = coefficients(z_free.T, np.zeros((coefficients.coupling.shape[1], len(z_free))))
-        return int((abs(beta).max(axis=1) * np.ptp(X, axis=0)).argmax())
+    def strongest_column(self, coef: np.ndarray) -> int:
+        return int((abs(coef).max(axis=1) * np.ptp(on_host(self.X), axis=0)).argmax())
 
     def can_refit(self, at_zero: Array | bool) -> Array | bool:
         return (at_zero & is_dual(self.X, self.coefficients.penalised)) ^ True  # "not", for a bool or an array

@@ -53,6 +53,10 @@ class Predictor(Tree):
         """One whose predictions are each group's or kernel's part, along a leading axis."""
         raise TypeError("split=True is for ridge, penalized and kernel_ridge. An additive model's fit has .partial.")
 
+    def of_target(self, target: int) -> "Predictor":
+        """For that target's parameters alone."""
+        return self
+
     def uncentring(self) -> Array | None:
         """The centre of X, if `intercept` is not the fit there."""
         return None

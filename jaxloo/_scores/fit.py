@@ -222,6 +222,7 @@ class Fit(Tree):
             **jax.tree.map(lambda a: on_host(a)[..., target], own),
             df=on_host(self.df)[target] if self.df.ndim else self.df,
             source=source_of(only_target(model, target), log_lam),
+            predictor=self.predictor.of_target(target),
             one_target=True,
         )
 

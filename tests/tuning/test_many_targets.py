@@ -247,6 +247,14 @@ def test_a_wide_fit_with_penalties_far_apart(dtype, tolerance):
     close(np.sum(fit.predict(problem.new, split=True), axis=0) + fit.intercept[None], expected, tolerance)
 
 
+def test_the_summary_of_one_target_of_a_wide_fit():
+    problem, log_lams = Problem("wide", weights=None), np.full((TARGETS, K), 4.0)
+    log_lams[1, 0] = -18
+    fit = jl.fit(problem.smoother, log_lams)
+    for j in (1, 2):
+        assert str(fit.summary(j)) == str(jl.fit(problem.smoother, log_lams[j]).summary(j))
+
+
 def test_which_search_ran_and_the_table():
     problem = Problem("tall")
     Y = pd.DataFrame(problem.Y, columns=["left\nV1", *(f"voxel {j}" for j in range(1, TARGETS))])

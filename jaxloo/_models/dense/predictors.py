@@ -153,7 +153,7 @@ class _Dual(Predictor):
     """For many targets. Each has one `dual` vector, and a number in `gains` for each group, but no coefficients."""
 
     def run(self, parameters: Parameters, new: Array, one_target: bool) -> Array:
-        if is_untransformed() and (in_numpy := as_numpy((self, parameters, new))) is not None:
+        if not one_target and is_untransformed() and (in_numpy := as_numpy((self, parameters, new))) is not None:
             return in_numpy[0].predict(*in_numpy[1:])  # whatever its size, since it is only products
         return super().run(parameters, new, one_target)
 
@@ -190,7 +190,15 @@ class DualLinearPredictor(_Dual, LinearPredictor):
     def coef(self, parameters: Parameters) -> Array:
         assert self.groups is not None
         coef = (self.rows.T @ parameters["dual"]) * parameters["gains"][self.groups.labels]
-        return coef if self.apart_coef is None else updated(coef, (..., self.apart), self.apart_coef)
+        if self.apart_coef is None:
+            return coef
+        return updated(coef, (..., self.apart), self.apart_coef) if coef.ndim == 2 else self.apart_coef[:, 0]
+
+    def of_target(self, target: int) -> Self:
+        rows, groups, coef = fetched((self.rows, self.groups, self.apart_coef))
+        own = np.asarray(self.apart) == target
+        coef = coef[:, own] if coef is not None and own.any() else None
+        return self.replace(rows=rows, groups=groups, apart=np.zeros(own.sum(), int), apart_coef=coef)
 
 
 class DualKernelPredictor(_Dual, KernelPredictor):
@@ -199,4 +207,6 @@ class DualKernelPredictor(_Dual, KernelPredictor):
         return _from_dual(crosses, parameters, None if self.split else parameters["intercept"])
 
     def coef(self, parameters: Parameters) -> Array:
-        return (parameters["gains"][:, None] * parameters["dual"][None]).reshape(*self.shape, -1)
+        return (parameters["gains"][:, None] * parameters["dual"][None]).reshape(
+            self.shape + parameters["dual"].shape[1:]
+        )

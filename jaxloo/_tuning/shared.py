@@ -53,7 +53,7 @@ class _Search:
         self.blocked = np.ones(count, bool)
         n, r = profile.shape
         self.patience = int(np.clip(_PATIENT_WORK / (n * r * (r + count)), _LEAST_PATIENCE, _MOST_PATIENCE))
-        self.tolerance = _LEFT_IN_STAGE * (_LEAST_PATIENCE / self.patience) ** 0.5
+        self.tolerance = _LEFT_IN_STAGE * _LEAST_PATIENCE / self.patience
 
     def visit(self, ratio: _Ratio, targets: np.ndarray, careful: bool = False) -> None:
         direction, is_first = self.origin + ratio, not self.tried

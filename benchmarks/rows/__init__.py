@@ -12,8 +12,9 @@ from benchmarks.rows import (
     penalties,
     ridge,
     series,
+    targets,
 )
 
 WARM_ROWS = ridge.ROWS | penalties.ROWS | families.ROWS | kernels.ROWS | series.ROWS | gradients.ROWS | criteria.ROWS
-WARM_ROWS |= intervals.ROWS
+WARM_ROWS |= intervals.ROWS | targets.ROWS
 ROWS = WARM_ROWS | cold.ROWS | large.ROWS | gpu.ROWS

@@ -49,6 +49,14 @@ class Predictor(Tree):
         """Those of the options to `variances` that `read` takes."""
         return options
 
+    def in_parts(self) -> "Predictor":
+        """One whose predictions are each group's or kernel's part, along a leading axis."""
+        raise TypeError("split=True is for ridge, penalized and kernel_ridge. An additive model's fit has .partial.")
+
+    def of_target(self, target: int) -> "Predictor":
+        """For that target's parameters alone."""
+        return self
+
     def uncentring(self) -> Array | None:
         """The centre of X, if `intercept` is not the fit there."""
         return None
@@ -92,7 +100,7 @@ def padded_variances(evaluate: Callable[..., PyTree], points: Numbers, wrap: Cal
 def _predict(predictor: Predictor, parameters: PyTree, new: PyTree, one_target: bool) -> Array:
     if not one_target:
         return predictor.predict(parameters, new)
-    return predictor.predict(jax.tree.map(lambda a: a[..., None], parameters), new)[:, 0]
+    return predictor.predict(jax.tree.map(lambda a: a[..., None], parameters), new)[..., 0]
 
 
 @jit("one_target")

@@ -236,7 +236,12 @@ class Fit(Tree):
                 aic = (self.family or Gaussian()).aic(model.response.y[counted, 0], w[counted], deviance) + 2 * df
             statistics |= {"deviance explained": 1 - deviance / null if null else np.nan, "AIC": aic}
             statistics |= {"LOO": float(loo(model, self.source.log_lam))} if isinstance(model, Smoother) else {}
-        return {**statistics, "scale": float(self.scale)}
+        parameters = {
+            name: float(value)
+            for name, value in vars(self.family or Gaussian()).items()
+            if np.isscalar(value) or isinstance(value, np.ndarray)
+        }
+        return {**statistics, "scale": float(self.scale), **parameters}
 
     @property
     def _residual_dof(self) -> float:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 _MOST_ROWS = 40  # of a table that are shown
+_LEAST_P = 1e-16  # no test's assumptions hold so far into its tail
 
 
 class Table(NamedTuple):
@@ -22,7 +23,9 @@ class Table(NamedTuple):
         return {name: dict(zip(self.headings, map(float, row), strict=True)) for name, row in self.values.items()}
 
     def cells(self) -> list[list[str]]:
-        shown = [[printable(name), *map(_number, row)] for name, row in list(self.values.items())[:_MOST_ROWS]]
+        shown = [
+            [printable(name), *map(_number, row, self.headings)] for name, row in list(self.values.items())[:_MOST_ROWS]
+        ]
         more = [[f"… and {len(self.values) - _MOST_ROWS:,} more", *[""] * len(self.headings)]]
         return [[self.title, *self.headings], *shown, *more * (len(self.values) > _MOST_ROWS)]
 
@@ -32,7 +35,9 @@ def printable(name: Hashable) -> str:
     return str(name) if str(name).isprintable() else repr(name)
 
 
-def _number(value: float) -> str:
+def _number(value: float, heading: str) -> str:
+    if heading == "p-value" and value < _LEAST_P:
+        return f"<{_LEAST_P:g}"
     return "" if np.isnan(value) else f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 

@@ -27,6 +27,7 @@ _EXPENSIVE_STEP = 1e9  # operations; beyond this, scans are coarser and descents
 _SPARE_WORK = 2e8  # operations that an eager call may waste, which is far less than compiling another program costs
 _DIFFERENCE_STEP = {"float64": 0.005, "float32": 0.25}  # in log λ: near the fourth root of eps, for the curvature
 _WIDE_STEP, _RICHARDSON = 0.05, np.array([1.5, -0.6, 0.1])  # three differences, whose errors in h² and h⁴ cancel
+_FLAT, _WIDEST_STEP = 1e-9, 0.35  # at so small a relative curvature, rounding would outweigh those errors
 _NUMPY_STEP = 2**19  # operations; so few take NumPy no longer than the calls around them, so a whole scan is quick
 
 
@@ -122,15 +123,19 @@ class MeanScore(Surface):
             surrogates = (rough, None) if rough and self.is_reml else (self.smoother.taylor_model(x), rough)
             exact = fetched(_derivatives(self.smoother, *surrogates, self.objective, x))
             return exact._replace(value=exact.value - self.offset)
-        wide = self.in_numpy and x.dtype == np.float64
-        h, weights = (_WIDE_STEP, _RICHARDSON) if wide else (_DIFFERENCE_STEP[x.dtype.name], np.ones(1, x.dtype))
+        if not (self.in_numpy and x.dtype == np.float64):
+            return self._differences(x, _DIFFERENCE_STEP[x.dtype.name], np.ones(1, x.dtype))
+        found = self._differences(x, _WIDE_STEP, _RICHARDSON)
+        is_flat = abs(found.hessian[0, 0]) < _FLAT * abs(found.value + self.offset)
+        return self._differences(x, _WIDEST_STEP, _RICHARDSON) if is_flat else found
+
+    def _differences(self, x: Array, h: float, weights: np.ndarray) -> Derivatives:
+        """A weighted mean of the central differences with steps h, 2h and so on."""
         steps = h * np.arange(1, len(weights) + 1, dtype=x.dtype)
         scores = self.mean(x[None] + np.concatenate([-steps[::-1], [0], steps], dtype=x.dtype)[:, None])
         below, value, above = scores[: len(steps)][::-1], scores[len(steps)], scores[len(steps) + 1 :]
-        slope, curvature = (
-            weights @ ((above - below) / (2 * steps)),
-            weights @ (((above - value) + (below - value)) / steps**2),
-        )
+        slope = weights @ ((above - below) / (2 * steps))
+        curvature = weights @ (((above - value) + (below - value)) / steps**2)
         return Derivatives(value, slope[None], curvature[None, None])
 
     def mean(self, points: Array) -> Array:

@@ -44,6 +44,8 @@ class Continued(MeanScore):
     def working(self, x: Array) -> MeanScore | None:
         if not (self.expensive and self.is_reml and len(x) > 1):
             return None
+        if self.memory.working and self.smoother.family is None:  # a quadratic's working score is itself
+            return next(iter(self.memory.working.values()))
         if x.tobytes() not in self.memory.working and (rough := (near := self.near(x)).smoother.rough_model(x)):
             self.memory.working = {x.tobytes(): near.replace(smoother=rough)}
         return self.memory.working.get(x.tobytes())

@@ -30,6 +30,7 @@ _SPARE_ATTEMPTS = 2  # sure gains that may fail after the gambles are used up
 _LEVELS_PER_GAMBLE, _MOST_LEVELS = 8, 24  # common levels to try
 _CENTRAL_LEVELS = np.linspace(0.4, 0.7, 3)  # of the range: those that a problem too large for gambles tries
 _AXIS_POINTS, _FEW_AXIS_POINTS, _MANY_AXES = 48, 16, 100  # beyond so many penalties, the scans would outweigh the rest
+_ITERATIVE_AXIS_POINTS = 9  # where each point has a factorisation of its own, and steps are expensive
 _LEAST_DIFFERENCE, _LEAST_ULPS = 1e-7, 64  # relative: a minimum any closer to the best score is on the same plateau
 _LEAST_IMPROVEMENT = 1e-8  # relative: less is the same minimum, reached again
 _KEPT_SHARE, _SCATTER = 0.4, 4.0  # a scattered start keeps so many penalties, and has this spread in the others
@@ -98,8 +99,8 @@ def _best_common_level(search: Search, most_gambles: int) -> Array:
 def _other_minima(search: Search, best: Point, own_too: Array) -> _Minima:
     """For each penalty, the lowest minimum along its axis but for the point's own, and the score there or +inf."""
     xp, k = namespace(best), len(best.x)
-    few = k > _MANY_AXES or (search.surface.expensive and search.surface.costs.iterative)
-    count = min(search.surface.costs.scan_points, _FEW_AXIS_POINTS if few else _AXIS_POINTS)
+    count = min(search.surface.costs.scan_points, _AXIS_POINTS if k <= _MANY_AXES else _FEW_AXIS_POINTS)
+    count = _ITERATIVE_AXIS_POINTS if search.surface.expensive and search.surface.costs.iterative else count
     grids = across(search.box, np.linspace(0, 1, count)).T
     scores = search.surface.scan_axes(best.x, grids)
     elsewhere = abs(grids - best.x[:, None]) > grids[:, 1:2] - grids[:, :1]

@@ -28,6 +28,8 @@ _SPARE_WORK = 2e8  # operations that an eager call may waste, which is far less 
 _DIFFERENCE_STEP = {"float64": 0.005, "float32": 0.25}  # in log λ: near the fourth root of eps, for the curvature
 _WIDE_STEP, _RICHARDSON = 0.05, np.array([1.5, -0.6, 0.1])  # three differences, whose errors in h² and h⁴ cancel
 _FLAT, _WIDEST_STEP = 1e-9, 0.35  # at so small a relative curvature, rounding would outweigh those errors
+_PAIR_STEP = 0.01  # the same for several penalties, which it locates to about 2e-5
+_MOST_DIFFERENCED, _MOST_DIFFERENCED_ONCE = 3, 12  # penalties, in a search of hundreds of steps, and in one of a few
 _NUMPY_STEP = 2**19  # operations; so few take NumPy no longer than the calls around them, so a whole scan is quick
 
 
@@ -58,9 +60,12 @@ class MeanScore(Surface):
 
     @property
     def by_differences(self) -> bool:
-        # Three values share their passes over large data, which forward derivatives do not.
-        suits = self.costs.by_differences or ((self.expensive or self.in_numpy) and self.smoother.dtype == np.float64)
-        return suits and self.smoother.penalty_count == 1
+        k, is_wide = self.smoother.penalty_count, self.smoother.dtype == np.float64
+        if k == 1:  # three values share their passes over large data, which forward derivatives do not
+            return self.costs.by_differences or ((self.expensive or self.in_numpy) and is_wide)
+        # A Hessian through Newton's method takes seconds to compile.
+        most = _MOST_DIFFERENCED if not self.expensive else _MOST_DIFFERENCED_ONCE if self.is_reml else 0
+        return self.in_numpy and self.costs.iterative and is_wide and k <= most
 
     @property
     def is_reml(self) -> bool:
@@ -123,6 +128,8 @@ class MeanScore(Surface):
             surrogates = (rough, None) if rough and self.is_reml else (self.smoother.taylor_model(x), rough)
             exact = fetched(_derivatives(self.smoother, *surrogates, self.objective, x))
             return exact._replace(value=exact.value - self.offset)
+        if len(x) > 1:
+            return self._differences_in_pairs(x)
         if not (self.in_numpy and x.dtype == np.float64):
             return self._differences(x, _DIFFERENCE_STEP[x.dtype.name], np.ones(1, x.dtype))
         found = self._differences(x, _WIDE_STEP, _RICHARDSON)
@@ -137,6 +144,15 @@ class MeanScore(Surface):
         slope = weights @ ((above - below) / (2 * steps))
         curvature = weights @ (((above - value) + (below - value)) / steps**2)
         return Derivatives(value, slope[None], curvature[None, None])
+
+    def _differences_in_pairs(self, x: Array) -> Derivatives:
+        h, (first, second) = _PAIR_STEP, np.triu_indices(len(x), 1)
+        steps = h * np.eye(len(x))
+        scores = self.mean(x[None] + np.concatenate([0 * steps[:1], steps, -steps, steps[first] + steps[second]]))
+        above, below, both = np.split(scores[1:] - scores[0], [len(x), 2 * len(x)])
+        hessian = np.diag(above + below)
+        hessian[first, second] = hessian[second, first] = both - above[first] - above[second]
+        return Derivatives(scores[0], (above - below) / (2 * h), hessian / h**2)  # type: ignore[arg-type]
 
     def mean(self, points: Array) -> Array:
         return self.exact(points)[0].reshape(len(points), -1).mean(axis=1) - self.offset

@@ -20,7 +20,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (3 * 2**30,) * 2)
 y, key = np.random.default_rng(0).normal(size=100_000), jax.random.key(0)
 table, few = {"a": y, "b": y, "c": y, "g": np.arange(len(y)) // 2}, y[:50]
 for message, job in [
-    ("coefficients", lambda: jl.additive(table, y, [jl.factor("g", random=True)])),
+    ("coefficients", lambda: jl.additive(table, y, [jl.factor("g")])),
     ("coefficients", lambda: jl.additive(table, y, [jl.tensor("a", "b", "c", k=100)])),
     ("coefficients", lambda: jl.additive(table, y, [jl.spline("a", k=3000)])),
     ("coefficients", lambda: jl.additive({"a": few}, few, [jl.spline("a", k=12_000)])),

@@ -121,7 +121,7 @@ class LevelProblem(Problem):
         return Arrow(super().gram(c), cross, self.levels.sizes(c[:, 0, 0]))
 
     def reduced(self, gram: Arrow) -> Array:
-        root = gram.cross / namespace(gram).sqrt(gram.diagonal + self.lam)[:, None]
+        root = gram.cross * ((gram.diagonal + self.lam) ** -0.5)[:, None]
         return gram.dense - root.T @ root
 
     def twice_as_wide(self, gram: Arrow) -> Arrow:
@@ -154,5 +154,5 @@ class LevelProblem(Problem):
     def df(self, gram: Arrow, inverse: Array) -> Array:
         return super().df(gram, inverse) + self.level_df(gram, inverse).sum()
 
-    def log_det(self, gram: Arrow) -> Array:
-        return super().log_det(gram) + namespace(gram).log1p(gram.diagonal / self.lam).sum()
+    def log_det(self, gram: Arrow, jacobian: Array) -> Array:
+        return super().log_det(gram, jacobian) + namespace(gram).log1p(gram.diagonal / self.lam).sum()

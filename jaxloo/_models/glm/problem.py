@@ -165,5 +165,5 @@ class Problem(Tree):
         m, r = self.offset.shape[1], self.span.width
         return m * r - namespace(inverse).einsum("aiaj,ji->", inverse.reshape(m, r, m, r), self.removed)
 
-    def log_det(self, gram: PyTree) -> Array:
-        return log_abs_det(self.jacobian(gram))
+    def log_det(self, gram: PyTree, jacobian: Array) -> Array:
+        return log_abs_det(jacobian)

@@ -64,9 +64,13 @@ class FamilyHat(Hat):
         return self.mode.gram if is_numpy(self.v) else self.problem.gram(self.slopes[1])
 
     @functools.cached_property
+    def jacobian(self) -> Array:
+        return self.problem.jacobian(self.gram)
+
+    @functools.cached_property
     def newton(self) -> Array:
         """J⁻¹."""
-        return self.mode.inverse if is_numpy(self.v) else inverted(self.problem.jacobian(self.gram))
+        return self.mode.inverse if is_numpy(self.v) else inverted(self.jacobian)
 
     @functools.cached_property
     def covariance(self) -> Array:
@@ -218,7 +222,7 @@ class FamilyHat(Hat):
         # The basis's weights are constant, but the value is measured from log det XᵀWX of the unpenalised columns.
         hat = self.gaussian
         moved = (self.weights.values - hat.weights.values) @ squares(hat.basis.free, 1)
-        return self.problem.log_det(self.gram) - len(self.v) * moved
+        return self.problem.log_det(self.gram, self.jacobian) - len(self.v) * moved
 
     def reml(self) -> Array:
         xp, hat, m = self.xp, self.gaussian, len(self.v)

@@ -125,7 +125,7 @@ class WorkingHat(FamilyHat):
 
     @functools.cached_property
     def newton(self) -> Array:
-        return inverted(self.problem.jacobian(self.gram))
+        return inverted(self.jacobian)
 
     @functools.cached_property
     def v(self) -> Array:
@@ -144,7 +144,7 @@ class WorkingHat(FamilyHat):
         return (self.xp.exp(self.log_unit) * (self.old.deviance + growth))[None]
 
     def log_det_jacobian(self) -> Array:
-        return self.problem.log_det(self.gram) + (self.old.log_det_slope * (self.z - self.mode.z)).sum()
+        return self.problem.log_det(self.gram, self.jacobian) + (self.old.log_det_slope * (self.z - self.mode.z)).sum()
 
     def distrust(self) -> Array:
         return self.old.distrust

@@ -29,7 +29,7 @@ def check_finite(
         return
     array, rows = in_numpy_if_small((array, rows))
     with immediately(), np.errstate(all="ignore"):
-        if np.isfinite(array.sum()):
+        if np.isfinite(array.sum()):  # type: ignore[arg-type]
             return
         counted = True if rows is None else rows.reshape(-1, *[1] * (array.ndim - 1))
         bad = ~namespace((array, rows)).isfinite(array) & counted
@@ -183,7 +183,7 @@ def fill_incomplete_kernels(kernels: Numbers, weights: Numbers | None) -> tuple[
                 row = int((bad & counted).argmax())
                 raise _refusal("K", diagonal[row], (k, row, row)[-kernels.ndim :], None)
             incomplete |= bad
-        if not incomplete.any() and np.isfinite(kernels.sum()):
+        if not incomplete.any() and np.isfinite(kernels.sum()):  # type: ignore[arg-type]
             return kernels, None
         needed, not_finite = counted & ~incomplete, ~xp.isfinite(kernels).reshape(-1, n, n)
         incomplete |= ~counted & on_host(xp.any(not_finite & needed[None, None], axis=(0, 2)))

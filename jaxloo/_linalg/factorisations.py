@@ -53,7 +53,7 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 
 def log_abs_det(matrix: Array) -> Array:
-    return np.linalg.slogdet(matrix)[1] if is_numpy(matrix) else _log_abs_det(matrix)
+    return np.linalg.slogdet(matrix)[1] if is_numpy(matrix) else _log_abs_det(matrix)  # type: ignore[return-value]
 
 
 @jax.custom_jvp

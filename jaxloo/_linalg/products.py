@@ -76,12 +76,12 @@ def times(rows: Array, transform: Callable[[Array], Array], *matrices: Array) ->
     return products  # type: ignore[return-value]
 
 
-def outer(rows: Array, transform: Callable[[Array], Array]) -> tuple[Array, Array]:
-    """A = transform(rows), and AAᵀ."""
+def outer(rows: Array, transform: Callable[..., Array], *per_row: Array) -> tuple[Array, Array]:
+    """A = transform(rows, *per_row), and AAᵀ. `transform` may be given a block of the rows."""
     if not is_numpy(rows):
-        return _with_square(transform(rows))
+        return _with_square(transform(rows, *per_row))
     whole = aligned(rows.shape, rows.dtype)
-    map_rows(lambda block, part: np.copyto(part, transform(block)), rows, whole, width=rows.shape[1])
+    map_rows(lambda part, *block: np.copyto(part, transform(*block)), whole, rows, *per_row, width=rows.shape[1])
     return _with_square(whole)
 
 

@@ -55,7 +55,7 @@ class _Progress(NamedTuple):
 
 def _measure(u: Array, rows: Array, active: Array) -> _Rotated:
     s = masked(norms(rows, 1), active)
-    _, cosines = outer(rows, lambda whole: divide(whole, s[:, None]))
+    _, cosines = outer(rows, divide, s[:, None])
     return _Rotated(u, rows, s, cosines - mask_matrix(active, s))
 
 

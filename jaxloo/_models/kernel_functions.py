@@ -102,13 +102,13 @@ def _kernel(profile: Profile, X: ArrayLike, other: ArrayLike, length_scale: Arra
     if is_concrete((rows, columns)):
         inputs.check_memory("This kernel", len(rows) * len(columns), dtype, "Use additive, or ridge on features.", rows)
     if is_untransformed() and len(rows) * len(columns) < NUMPY_NUMBERS and (small := as_small((rows, columns, scale))):
-        return answer(dtype, lambda: _on_host(profile, *small).astype(dtype, copy=False))
+        return answer(dtype, lambda: _on_host(profile, *small).astype(dtype, copy=False))  # type: ignore[arg-type]
     rows, columns = (a.astype(dtype) if isinstance(a, np.ndarray) else a for a in (rows, columns))
     if isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray) and len(columns):
         # Shifting first keeps the differences exact if JAX goes on to narrow them.
         origin = nearest_zero(columns)
         rows, columns = rows - origin, columns - origin
-    return answer(dtype, lambda: _compiled(profile, rows, columns, scale, dtype))
+    return answer(dtype, lambda: _compiled(profile, rows, columns, scale, dtype))  # type: ignore[arg-type]
 
 
 # Both take differences, which unlike ‖a‖² + ‖b‖² − 2a·b keep close rows' distances accurate.

@@ -114,7 +114,13 @@ class AdditiveFit(Fit):
         if self.one_target:
             curvatures, penalty = np.asarray(source.evaluate(_curvatures)), penalty_matrix(predictor, lam)
             evidence = Evidence(
-                coef, unscaled[1:, 1:], float(self.scale), self._residual_dof, penalty, curvatures, self.residuals
+                coef,
+                unscaled[1:, 1:],
+                float(self.scale),
+                self._residual_dof,
+                penalty,
+                curvatures,
+                self.residuals,  # type: ignore[arg-type]
             )
             p = dict(zip(self.terms, p_values(predictor, evidence), strict=True))
             hints = [text for layout in layouts if (text := hint(predictor, layout, df[layout.term.name], evidence))]
@@ -122,14 +128,14 @@ class AdditiveFit(Fit):
             p, hints = dict.fromkeys(self.terms, np.nan), ["Terms have no p-values under the multinomial family."]
         if (apart := predictor.design.apart) is not None:
             variances, each = self.scale * np.asarray(source.evaluate(_level_variances)), np.asarray(self.level_df)
-            p[apart.term.name] = random_p_value(self.parameters["levels"], variances, each, self._residual_dof)
+            p[apart.term.name] = random_p_value(self.parameters["levels"], variances, each, self._residual_dof)  # type: ignore[arg-type]
 
         plain = np.r_[True, predictor.design.columns_of(lambda term: not (term.is_smooth or term.is_random))]
         names = np.array(["(intercept)", *predictor.design.labels(predictor.table.levels, of_matrix=True)], object)
-        variances = np.asarray(uncentred(predictor.uncentring(), unscaled, self.scale)).diagonal().T
+        variances = np.asarray(uncentred(predictor.uncentring(), unscaled, self.scale)).diagonal().T  # type: ignore[arg-type, assignment]
         estimates = np.concatenate([self.intercept[None], coef])
         return (
-            self._coefficient_table(names[plain].tolist(), estimates[plain], variances[plain]),
+            self._coefficient_table(names[plain].tolist(), estimates[plain], variances[plain]),  # type: ignore[arg-type]
             Table("term", ("df", "p-value"), {name: (df[name], p[name]) for name in self.terms}),
             self._variance_components(),
             tuple(hints),
@@ -137,7 +143,7 @@ class AdditiveFit(Fit):
 
     def _variance_components(self) -> Table:
         """A random effect's variance is the scale over its λ."""
-        lam = dict(zip(self.source.model.penalty_names or (), np.ravel(self.source.log_lam), strict=False))
+        lam = dict(zip(self.source.model.penalty_names or (), np.ravel(self.source.log_lam), strict=False))  # type: ignore[arg-type]
         scale = float(self.scale) if self.family is None or self.family.has_scale else 1.0
         random = [layout.term.name for layout in self.predictor.design.layouts if layout.term.is_random]
         variances = {name: scale * np.exp(-lam[name]) for name in random}

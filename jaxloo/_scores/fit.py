@@ -217,7 +217,7 @@ class Fit(Tree):
             name: getattr(self, name)
             for name in ("fitted", "residuals", "scale", "family", "family_link", "parameters")
         }
-        log_lam = log_lam[target] if np.ndim(log_lam) > len(model.penalty_shape or ()) else log_lam  # type: ignore[index]
+        log_lam = log_lam[target] if np.ndim(log_lam) > len(model.penalty_shape or ()) else log_lam  # type: ignore[arg-type, index]
         return self.replace(
             **jax.tree.map(lambda a: on_host(a)[..., target], own),
             df=on_host(self.df)[target] if self.df.ndim else self.df,
@@ -234,10 +234,10 @@ class Fit(Tree):
             counted, w = model.weights.counted, model.weights.values
             with np.errstate(divide="ignore"):
                 aic = (self.family or Gaussian()).aic(model.response.y[counted, 0], w[counted], deviance) + 2 * df
-            statistics |= {"deviance explained": 1 - deviance / null if null else np.nan, "AIC": aic}
+            statistics |= {"deviance explained": 1 - deviance / null if null else np.nan, "AIC": aic}  # type: ignore[dict-item]
             statistics |= {"LOO": float(loo(model, self.source.log_lam))} if isinstance(model, Smoother) else {}
         parameters = {
-            name: float(value)
+            name: float(value)  # type: ignore[arg-type]
             for name, value in vars(self.family or Gaussian()).items()
             if np.isscalar(value) or isinstance(value, np.ndarray)
         }

@@ -46,7 +46,7 @@ def fit(smoother: Model, log_lam: ArrayLike = None) -> Fit:
     return (AdditiveFit if isinstance(predictor, AdditivePredictor) else Fit)(
         **results,
         family=smoother.shaped(fetched(smoother.family)),
-        predictor=predictor,
+        predictor=predictor,  # type: ignore[arg-type]
         source=source_of(smoother if predictor.has_errors else None, smoother.user_shape(checked)),
         one_target=smoother.one_target and not has_classes,
         has_offset=smoother.response.offset is not None,

@@ -30,7 +30,7 @@ def penalty_matrix(predictor: AdditivePredictor, lam: np.ndarray) -> np.ndarray:
         predictor.design.penalties(predictor.table.levels, predictor.select), lam, strict=True
     ):
         if penalty is not None:
-            total[np.ix_(penalty.columns, penalty.columns)] += factor * penalty.block  # type: ignore[arg-type]
+            total[np.ix_(penalty.columns, penalty.columns)] += factor * penalty.block  # type: ignore[arg-type, index]
     return total
 
 

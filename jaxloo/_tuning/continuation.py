@@ -68,7 +68,7 @@ class Continued(MeanScore):
             stride = math.copysign(_STRIDE, first - x[0])
             near = [first, first + stride if self.mean(first[None, None])[0] < value else x[0] - stride]
         steps = np.array(near) - x[0]
-        secants = (self.mean(np.array(near)[:, None]) - value) / steps
+        secants = (self.mean(np.array(near)[:, None]) - value) / steps  # type: ignore[arg-type]
         curvature = 2 * (secants[1] - secants[0]) / (steps[1] - steps[0])
         slope = secants[0] - curvature * steps[0] / 2
         return Derivatives(value, masked(slope, abs(slope) > _RESOLUTION * curvature)[None], curvature[None, None])

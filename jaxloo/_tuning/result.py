@@ -114,7 +114,7 @@ def report(surface: MeanScore, objective: Objective, descent: Descent, ranges: R
     cut_short = at_floor.any() & (x.dtype == np.float32)
     separated = False
     if objective is not surface.objective:
-        separated = (mean_score(surface.near(x).smoother, _DISTRUST).exact(x[None])[0] > 0).any()
+        separated = (mean_score(surface.near(x).smoother, _DISTRUST).exact(x[None])[0] > 0).any()  # type: ignore[assignment]
         at_floor |= separated & (at_bound < 1)
         at_bound = xp.where(at_floor, -1, at_bound)
     if implicit:

@@ -161,7 +161,7 @@ def search_together(smoother: Model, objective: Objective, settings: Settings) -
         if (profile := profile_of(smoother, objective)) is None:
             return None
         ranges, k = ranges_of(smoother), smoother.penalty_count
-        if not np.isfinite(ranges.box).all():
+        if not np.isfinite(ranges.box).all():  # type: ignore[arg-type]
             return None
         search = _Search(profile, ranges, settings)
         search.visit((0.0,) * k, np.arange(len(search.score)))

@@ -103,7 +103,7 @@ def tune(
             fields, warm = without_parameters(fields, smoother), searched.fixed_at(fetched(fields["log_lam"]))
     fields = answer(smoother.dtype, lambda: fields)
     search = "shared" if shared else "separate" if per_target else "single"
-    return Tuned(**fields, smoother=warm or smoother, criterion_name=criterion_name(criterion), search=search)
+    return Tuned(**fields, smoother=warm or smoother, criterion_name=criterion_name(criterion), search=search)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
@@ -187,7 +187,7 @@ def _eagerly(
     if not per_target:
         search = search_for(smoother, objective, ranges, settings)
         fields = _searched(search, objective, init, implicit=False)
-        warm = search.surface.near(np.ravel(fields["log_lam"])).smoother
+        warm = search.surface.near(np.ravel(fields["log_lam"])).smoother  # type: ignore[arg-type]
         return fields, None if is_padded or warm is smoother else warm
 
     count, size = smoother.response.y.shape[1], _targets_at_once(smoother)

@@ -75,7 +75,8 @@ def test_two_processes(tmp_path):
     ]
     workers = [subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, text=True) for rank in range(2)]
     try:
-        scores = [float(worker.communicate(timeout=240)[0].splitlines()[-1]) for worker in workers]
+        # Gloo prints too, before or after the score.
+        scores = [float(worker.communicate(timeout=240)[0].split("score")[1].split()[0]) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()

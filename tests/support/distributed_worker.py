@@ -27,7 +27,7 @@ def main(path, port, rank):
     )
     sharding = jax.NamedSharding(jax.make_mesh((2,), ("rows",)), jax.P("rows"))
     X, y, w = (jax.make_array_from_process_local_data(sharding, np.split(a, 2)[rank]) for a in np.load(path).values())
-    print(float(jl.tune(jl.ridge(X, y, weights=w), jl.loo).score))
+    print("score", float(jl.tune(jl.ridge(X, y, weights=w), jl.loo).score), flush=True)
     jax.distributed.shutdown()
 
 

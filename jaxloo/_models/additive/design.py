@@ -183,7 +183,7 @@ def learn_design(layouts: Sequence[Layout], columns: Columns, origins: Mapping[s
         if not is_concrete(own):
             raise TypeError(f"{term.name} places its knots by the data, so its columns cannot be traced; use tensor.")
         counted = on_host(w) if is_concrete(w) else np.ones(len(w), w.dtype)
-        return _learnt(jax.tree.map(on_host, own), origins, counted, alike)
+        return _learnt(jax.tree.map(on_host, own), origins, counted, alike)  # type: ignore[arg-type]
 
     def kind(layout: Layout) -> Hashable:
         return (

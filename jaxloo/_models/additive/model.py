@@ -156,7 +156,7 @@ class Additive(Linear):
         means = masked(self.centre.origin + self.centre.offset, self.uncentred)
         return {**super().parameters_from(coef, level, spread), "intercept": level - means @ coef}
 
-    def prediction_variances(self, hat: ProjectedHat, new: NewRows) -> Array:
+    def prediction_variances(self, hat: ProjectedHat, new: NewRows) -> Array:  # type: ignore[override]
         return super().prediction_variances(hat, _rows(self.predictor().design, self.centre, new))
 
     def name_of(self, coef: np.ndarray) -> str:

@@ -80,7 +80,7 @@ class Table(Tree):
                 raw = {c: raw[stood[c]] for c in used}
         raw = _select("new", raw, used)
         return Columns(
-            numbers={key(c): self.axes[key(c)].measure(f"Column {c!r}", raw[c]) for c in numeric},
+            numbers={key(c): self.axes[key(c)].measure(f"Column {c!r}", raw[c]) for c in numeric},  # type: ignore[misc]
             codes={key(c): _read_factor(c, raw, self.levels[c], lenient=c not in strict)[1] for c in categorical},  # type: ignore[misc]
         )
 
@@ -183,7 +183,7 @@ def _read_factor(
             raise TypeError(
                 f"Column {grouping!r} is traced, so its levels are unknown; list factor({grouping!r}, levels=...)."
             )
-        known = np.reshape(levels, (len(levels), -1)).T
+        known = np.reshape(levels, (len(levels), -1)).T  # type: ignore[arg-type, var-annotated]
         matches = jnp.stack(
             [jnp.asarray(a)[:, None] == jnp.asarray(b, a.dtype)[None] for a, b in zip(parts, known, strict=True)]
         ).all(axis=0)

@@ -55,7 +55,7 @@ class ThinPlate(Term):
         knots = knots[np.sort(np.random.default_rng(0).permutation(len(knots))[: max(_MOST_KNOTS, self.k)])]
         centre, unit = knots.mean(axis=0), np.ptp(knots, axis=0).max()
         knots = (knots - centre) / unit
-        values, vectors = _leading(_radial(knots, knots, unit), self.k)
+        values, vectors = _leading(_radial(knots, knots, unit), self.k)  # type: ignore[arg-type]
         # The radial weights must be orthogonal to the polynomials, or the curve's energy is infinite.
         allowed = scipy.linalg.null_space(self._polynomials(knots).T @ vectors)
         if allowed.shape[1] != self.k - len(self.monomials):

@@ -179,7 +179,7 @@ def _check_response(data: Data, family: Family, null: _Null) -> None:
         return
     y, counted = on_host(data.response.y), on_host(data.weights.values)[:, None] > 0
     with np.errstate(all="ignore"), immediately():
-        wrong = np.argwhere(~family.admits(y) & counted)
+        wrong = np.argwhere(~family.admits(y) & counted)  # type: ignore[arg-type]
     where = "" if data.one_target else " of target {}"
     if len(wrong):
         row, target = wrong[0]

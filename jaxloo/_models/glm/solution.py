@@ -252,7 +252,7 @@ class FamilyHat(Hat):
         if m == 1:
             return divide(right, self.complements()[:, None, None], defined)
         system = xp.eye(m, dtype=right.dtype)[None] - masked(self.slopes[1] @ self.variances, defined)
-        return (np.linalg.solve if xp is np else jax.vmap(solve))(system, right)
+        return (np.linalg.solve if xp is np else jax.vmap(solve))(system, right)  # type: ignore[operator, return-value]
 
     def loo_shifts(self) -> Array:
         """η̃ − η: one Newton step towards the fit without each row."""

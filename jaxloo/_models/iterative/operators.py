@@ -169,7 +169,7 @@ def read_design(
     if isinstance(matrix, scipy.sparse.csr_array):
         matrix, incomplete = fill_incomplete_sparse("X", matrix, weights)
     elif not isinstance(matrix, Operator):
-        matrix, incomplete = inputs.fill_incomplete("X", matrix, weights, inputs.column_names(X))
+        matrix, incomplete = inputs.fill_incomplete("X", matrix, weights, inputs.column_names(X))  # type: ignore[assignment]
     return _as_operator(matrix, dtype), incomplete
 
 

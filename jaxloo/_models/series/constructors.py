@@ -165,7 +165,7 @@ def _longest_step(counted: Array) -> Array:
     xp = namespace(counted)
     positions = xp.arange(len(counted), dtype=np.int32)
     running_max = np.maximum.accumulate if is_numpy(counted) else lax.cummax  # JAX's `accumulate` is a sequential loop
-    latest = running_max(xp.where(counted, positions, xp.argmax(counted).astype(np.int32)))
+    latest = running_max(xp.where(counted, positions, xp.argmax(counted).astype(np.int32)))  # type: ignore[operator]
     return xp.max(xp.diff(latest), initial=1)
 
 

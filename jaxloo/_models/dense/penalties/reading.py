@@ -120,7 +120,7 @@ def _read_penalty(name: str, penalty: Penalty, width: int, names: Names) -> tupl
         nonzero = matrix != 0
         touched = np.flatnonzero(nonzero.any(axis=0) | nonzero.any(axis=1)) if nonzero.any() else np.arange(1)
         whole, matrix, columns = matrix, matrix[np.ix_(touched, touched)], columns[touched]
-        if not np.isfinite(matrix).all():
+        if not np.isfinite(matrix).all():  # type: ignore[arg-type]
             check_finite(name, whole)
     return matrix if jnp.issubdtype(matrix.dtype, jnp.floating) else matrix.astype(float), columns
 

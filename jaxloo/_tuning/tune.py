@@ -181,7 +181,10 @@ def _eagerly(
     if per_target or not (surface.in_numpy and surface.by_differences and settings.method.takes_differences):
         padded, objective = padded_pair(smoother, objective)
         is_padded = padded is not smoother
-        smoother, objective = jax.device_put((padded, objective))
+        # `device_put` refuses an array that is spread over several processes.
+        smoother, objective = jax.tree.map(
+            lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), (padded, objective)
+        )
     ranges = ranges_of(smoother)
 
     if not per_target:

@@ -249,7 +249,12 @@ def test_tuning_a_kernel_jointly():
         )
 
     best = jl.tune_jointly(build, 0.0)
-    assert best.converged and all(jl.tune(build(best.params + step)).score > best.score for step in (-0.1, 0.1))
+    assert best.converged and best.score < jl.tune(build(0.0)).score
+    close(best.score, jl.tune(build(best.params)).score, 1e-6)
+    # The joint search is local, and this score has a second basin at a far higher λ. So λ moves only a little.
+    for step in (-0.1, 0.1):
+        nearby = build(best.params + step)
+        assert all(jl.loo(nearby, best.log_lam + shift) > best.score for shift in np.linspace(-2, 2, 9))
 
 
 @pytest.mark.slow

@@ -134,7 +134,7 @@ def test_gradient_with_traced_masks_integers_and_keys(closure):
 def test_jointly_with_a_traced_mask():
     def tuned(mask):
         def build(log_scale):
-            return jl.ridge(X * jnp.exp(log_scale * GROUPS)[None], y)
+            return jl.ridge(X * jnp.exp(log_scale * GROUPS.astype(float))[None], y)
 
         return jl.tune_jointly(build, 0.0, lambda s, t: jnp.sum(jnp.where(mask, jl.loo_residuals(s, t), 0) ** 2)).score
 

@@ -208,7 +208,7 @@ def _coupling_backward(saved: tuple[Array, Owners, Array, Array, Array], cotange
     delta, owners, W2, C, rows = saved
     a = lax.stop_gradient(cotangent)
     if len(rows) < 2 * len(C):  # the Gram matrix would be about as large as the rows
-        pairs = _pair_sums(owners, W2, rows @ C, lambda v: a[None, :, None] * v)
+        pairs = _pair_sums(owners, W2, rows @ C, lambda v: jnp.einsum("i,...id->...id", a, v))
     else:  # rows·C would be another copy of the data
         pairs = _pair_sums(owners, W2, C, functools.partial(jnp.matmul, gram(a, rows, signed=True)))
     return 2 * pairs @ delta, None, None, None, None

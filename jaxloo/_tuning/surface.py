@@ -5,6 +5,7 @@ of it. Called eagerly, it runs in Python and NumPy, and they are all that is com
 """
 
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,6 +29,8 @@ _SPARE_WORK = 2e8  # operations that an eager call may waste, which is far less 
 _DIFFERENCE_STEP = {"float64": 0.005, "float32": 0.25}  # in log λ: near the fourth root of eps, for the curvature
 _WIDE_STEP, _RICHARDSON = 0.05, np.array([1.5, -0.6, 0.1])  # three differences, whose errors in h² and h⁴ cancel
 _FLAT, _WIDEST_STEP = 1e-9, 0.35  # at so small a relative curvature, rounding would outweigh those errors
+# That step needs seven differences, whose errors cancel up to h¹². Three would misplace log λ by 1e-3.
+_WIDEST_RICHARDSON = np.array([2 * (-1) ** (j + 1) * math.comb(7, j) / math.comb(7 + j, j) for j in range(1, 8)])
 _PAIR_STEP = 0.01  # the same for several penalties, which it locates to about 2e-5
 _MOST_DIFFERENCED, _MOST_DIFFERENCED_ONCE = 3, 12  # penalties, in a search of hundreds of steps, and in one of a few
 _NUMPY_STEP = 2**19  # operations; so few take NumPy no longer than the calls around them, so a whole scan is quick
@@ -134,7 +137,7 @@ class MeanScore(Surface):
             return self._differences(x, _DIFFERENCE_STEP[x.dtype.name], np.ones(1, x.dtype))
         found = self._differences(x, _WIDE_STEP, _RICHARDSON)
         is_flat = abs(found.hessian[0, 0]) < _FLAT * abs(found.value + self.offset)
-        return self._differences(x, _WIDEST_STEP, _RICHARDSON) if is_flat else found
+        return self._differences(x, _WIDEST_STEP, _WIDEST_RICHARDSON) if is_flat else found
 
     def _differences(self, x: Array, h: float, weights: np.ndarray) -> Derivatives:
         """A weighted mean of the central differences with steps h, 2h and so on."""

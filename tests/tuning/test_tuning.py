@@ -98,8 +98,9 @@ def test_collapse_to_zero_is_an_artefact():
     assert jl.tune(jl.ridge(X, X[:, 0])).at_bound == -1
 
 
-def test_little_noise():
-    quiet = X @ np.ones(6) + 1e-4 * random.normal(size=80)
+@pytest.mark.parametrize("seed", range(5))
+def test_little_noise(seed):
+    quiet = X @ np.ones(6) + 1e-4 * np.random.default_rng(seed).normal(size=80)
     best = jl.tune(jl.ridge(X, quiet))
     assert best.at_bound == 0 and abs(best.log_lam - lowest(X, quiet)) < 1e-4
 
